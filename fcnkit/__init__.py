@@ -1,0 +1,32 @@
+"""From labelled images to a segmentation model running fast on a device."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fcnkit.runtime.errors import CheckFailedError, FcnkitError, InputError, ModelError, SetupError
+
+if TYPE_CHECKING:
+    from fcnkit.runtime.segmentation import Segmentation
+    from fcnkit.runtime.segmenter import Segmenter
+    from fcnkit.runtime.spec import ModelSpec
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckFailedError",
+    "FcnkitError",
+    "InputError",
+    "ModelError",
+    "ModelSpec",
+    "Segmentation",
+    "Segmenter",
+    "SetupError",
+]
+
+# Imported on first use, so that `fcnkit --help` loads neither NumPy nor onnx.
+_LAZY = {"ModelSpec": "spec", "Segmentation": "segmentation", "Segmenter": "segmenter"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'fcnkit' has no attribute {name!r}")
+    return getattr(import_module(f"fcnkit.runtime.{_LAZY[name]}"), name)

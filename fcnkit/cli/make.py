@@ -1,0 +1,155 @@
+"""Commands that make a model file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from fcnkit.cli import options
+from fcnkit.cli.printing import command_line, print_timings, print_verdict
+
+
+def demo(
+    output: Annotated[Path, Option("--output", "-o", help="The folder to work in.")] = Path("demo"),
+) -> None:
+    """Draw a data set, then train, export, verify, time and predict.
+
+    Example: fcnkit demo
+    """
+    from fcnkit.data.layout import IMAGES
+    from fcnkit.workflows.demo import demo
+
+    done = demo(output)
+    print_verdict(done.verdict)
+    print()
+    print_timings(done.timings)
+    if not done.verdict.passed:
+        raise Exit(1)
+    print(f"\nLook at {done.overlay}. Next, try:\n")
+    for arguments in (
+        ("eval", done.model, done.data, "--report", output / "grid.png"),
+        ("predict", done.model, done.data / IMAGES, "-o", output / "masks", "--overlay"),
+        ("inspect", done.model),
+        ("doctor",),
+    ):
+        print(f"  {command_line(*arguments)}")
+
+
+def train(
+    data: options.Data,
+    output: Annotated[Path | None, Option("--output", "-o", help="[default: MODEL.pt]")] = None,
+    model: Annotated[str, Option(help="fcn32s, fcn16s or fcn8s.")] = "fcn8s",
+    backbone: Annotated[str, Option(help="resnet18 or vgg16.")] = "resnet18",
+    upsample: Annotated[str, Option(help="bilinear or learned.")] = "bilinear",
+    epochs: Annotated[int, Option(min=1, help="Passes over the training images.")] = 24,
+    batch_size: Annotated[int, Option(min=1, help="Crops in each step.")] = 8,
+    crop: Annotated[str, Option(help="HEIGHTxWIDTH, in multiples of 32.")] = "320x320",
+    max_side: Annotated[
+        int | None, Option(help="Shrink larger images to this, now and whenever the model runs.")
+    ] = None,
+    optimizer: Annotated[
+        str, Option(help="adamw, with warm-up and decay, or sgd, at a constant rate.")
+    ] = "adamw",
+    lr: Annotated[float | None, Option(help="[default: 0.003; for sgd 0.01]")] = None,
+    weight_decay: Annotated[float | None, Option(help="[default: 0.01; for sgd 0.001]")] = None,
+    augment: Annotated[bool, Option(help="Random scale, flip and colour.")] = True,
+    pretrained: Annotated[bool, Option(help="Start from ImageNet weights.")] = True,
+    weights: Annotated[
+        Path | None, Option(help="A file of ImageNet weights, instead of the hub's.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights, order and crops.")] = 0,
+    classes: options.Classes = None,
+    ignore_index: options.IgnoreIndex = 255,
+) -> None:
+    """Train an FCN on labelled images.
+
+    Example: fcnkit train VOC2012 -o fcn8s.pt
+    """
+    from fcnkit.data.dataset import DataOptions
+    from fcnkit.models import Architecture
+    from fcnkit.runtime.sizes import Size
+    from fcnkit.train.recipe import Recipe
+    from fcnkit.train.run import train
+
+    architecture = Architecture(model=model, backbone=backbone, upsample=upsample)
+    recipe = Recipe(
+        epochs=epochs,
+        batch_size=batch_size,
+        crop=Size.parse(crop),
+        optimizer=optimizer,
+        learning_rate=lr,
+        weight_decay=weight_decay,
+        augment=augment,
+        pretrained=pretrained,
+        seed=seed,
+    )
+    output, data_options = output or Path(f"{model}.pt"), DataOptions(classes, ignore_index)
+    done = train(
+        data, output, architecture, recipe, data_options, weights=weights, max_side=max_side
+    )
+    if done.earlier_model:
+        print(f"kept the earlier {output} as {done.earlier_model}")
+    print(f"wrote {output}" + (f": mIoU {done.accuracy.miou:.1%} on val" if done.accuracy else ""))
+    print(f"next: {command_line('export', output)}")
+
+
+def export(
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A .pt from `fcnkit train`.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="[default: beside the checkpoint]")
+    ] = None,
+    precision: Annotated[str, Option(help="fp32, or fp16 for a GPU.")] = "fp32",
+    raw: Annotated[
+        bool, Option("--raw", help="The plain graph: normalised float NCHW in, logits out.")
+    ] = False,
+) -> None:
+    """Write a checkpoint as ONNX, checked against PyTorch.
+
+    Example: fcnkit export fcn8s.pt
+    """
+    from fcnkit.export import export
+
+    done = export(checkpoint, output=output, precision=precision, raw=raw)
+    for note in done.notes:
+        print(note)
+    print(
+        f"wrote {done.path} ({done.path.stat().st_size / 1e6:.1f} MB): "
+        f"{done.parity.pixel_agreement:.4%} of {done.parity.pixels:,} pixels agree with PyTorch, "
+        f"over {len(done.parity.iou)} classes"
+    )
+
+
+def build(
+    model: Annotated[Path, Argument(metavar="MODEL", help="An .onnx from `fcnkit export`.")],
+    engine: Annotated[str, Option(help="trt writes a file; cuda and cpu only check the model.")],
+    output: Annotated[Path | None, Option("--output", "-o", help="[default: X.engine]")] = None,
+    precision: options.Precision = None,
+    min_size: Annotated[str | None, Option(help="Smallest image.  [default: 32x32]")] = None,
+    opt_size: Annotated[str | None, Option(help="Usual image.  [default: 736x1280]")] = None,
+    max_size: Annotated[str | None, Option(help="Largest image.  [default: 1920x1920]")] = None,
+    max_batch: Annotated[int | None, Option(help="Batches from 1 to this.  [default: 1]")] = None,
+    device: options.Device = 0,
+) -> None:
+    """Build a TensorRT engine, or check a model on another engine.
+
+    Example: fcnkit build fcn8s.onnx --engine trt --precision fp16 --opt-size 1080x1920
+    """
+    from fcnkit.runtime.engines.base import EngineOptions
+    from fcnkit.runtime.profile import Profile
+    from fcnkit.workflows.build import build
+
+    bounds = (min_size, opt_size, max_size, max_batch)
+    profile = Profile.of(*bounds) if bounds != (None,) * 4 else None
+    settings = EngineOptions(precision=precision, device=device, profile=profile)
+    done = build(model, engine, output, settings)
+    print(
+        f"wrote {done.path} and {done.path}.json"
+        if done.path
+        else f"{model} loads; nothing to write"
+    )
+    print(done.description)
+    print(
+        "the probes pass"
+        if done.probed
+        else "not run: there is no GPU here. It is probed on loading"
+    )

@@ -1,0 +1,17 @@
+"""Arguments and options that mean the same in every command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, a built .engine or a .pt.")]
+Data = Annotated[Path, Argument(metavar="DATA", help="A folder in the Pascal VOC layout.")]
+Engine = Annotated[str, Option(help="trt, cuda, cpu, or auto for the first of them that runs.")]
+Device = Annotated[int, Option(min=0, help="The GPU's number.")]
+Precision = Annotated[str | None, Option(help="fp32 or fp16.  [default: the model's own]")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
+Classes = Annotated[
+    str | None, Option(help="A count, names with commas, or a file with one name a line.")
+]
+IgnoreIndex = Annotated[int, Option(help="The mask value of unlabelled pixels.")]

@@ -1,0 +1,80 @@
+"""Commands that run a model."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from fcnkit.cli import options
+from fcnkit.cli.printing import print_json, print_timings
+
+
+def bench(
+    model: Annotated[
+        Path | None,
+        Argument(metavar="[MODEL]", help="[default: the newest .onnx here, or an untrained fcn8s]"),
+    ] = None,
+    engine: Annotated[
+        list[str] | None, Option(help="trt, cuda, cpu or auto; may be repeated.  [default: auto]")
+    ] = None,
+    size: Annotated[
+        list[str] | None, Option(help="HEIGHTxWIDTH; may be repeated.  [default: 320x480]")
+    ] = None,
+    batch: Annotated[int, Option(min=1, help="Images in each call.")] = 1,
+    precision: Annotated[
+        str | None, Option(help="fp32 or fp16.  [default: the model's own, and fp16 too on a GPU]")
+    ] = None,
+    image: Annotated[
+        Path | None, Option(help="A picture to time, resized.  [default: a busy synthetic one]")
+    ] = None,
+    seconds: Annotated[float, Option(min=0, max=3600, help="How long to time each row.")] = 2.0,
+    device: options.Device = 0,
+    json: options.Json = False,
+) -> None:
+    """Time image in to mask out.
+
+    Example: fcnkit bench fcn8s.onnx --engine cpu --size 320x480 --size 1080x1920
+    """
+    from fcnkit.runtime.engines.base import EngineOptions
+    from fcnkit.runtime.sizes import Size
+    from fcnkit.workflows.bench import Workload, bench
+
+    sizes = [Size.parse(text) for text in size or ["320x480"]]
+    workload = Workload(sizes=sizes, batch=batch, seconds=seconds, image=image)
+    settings = EngineOptions(precision=precision, device=device)
+    (print_json if json else print_timings)(bench(model, engine or ["auto"], settings, workload))
+
+
+def predict(
+    model: options.Model,
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Images, or folders of them.")],
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the masks.")],
+    engine: options.Engine = "auto",
+    overlay: Annotated[
+        bool, Option("--overlay", help="Also write NAME.overlay.jpg, with a legend.")
+    ] = False,
+    max_side: Annotated[
+        int | None, Option(help="Shrink larger images to this; masks keep the image's size.")
+    ] = None,
+    precision: options.Precision = None,
+    device: options.Device = 0,
+    json: options.Json = False,
+) -> None:
+    """Write each image's mask, as a palette PNG of class ids.
+
+    Example: fcnkit predict fcn8s.onnx photos -o masks --overlay
+    """
+    from fcnkit.runtime.engines.base import EngineOptions
+    from fcnkit.workflows.predict import predict
+
+    settings = EngineOptions(precision=precision, device=device)
+    done = predict(model, inputs, output, engine, settings, overlay=overlay, max_side=max_side)
+    for failure in done.failed:
+        print(f"error: {failure['error']}", file=sys.stderr)
+    if json:
+        print_json(done)
+    else:
+        total = len(done.results) + len(done.failed)
+        print(f"segmented {len(done.results)} of {total} on {done.engine}; masks are in {output}")
+    raise Exit(1 if done.failed else 0)

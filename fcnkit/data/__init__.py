@@ -1,0 +1,1 @@
+"""Finds image and mask pairs, and decodes masks. Nothing here imports torch."""

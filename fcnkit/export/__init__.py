@@ -1,0 +1,17 @@
+"""Export: plain ONNX first, then passes over the graph, then the proof."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fcnkit.export.pipeline import Exported, export
+
+__all__ = ["Exported", "export"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use: the passes must stay usable with no torch installed."""
+    if name not in __all__:
+        raise AttributeError(f"module 'fcnkit.export' has no attribute {name!r}")
+    from fcnkit.export import pipeline
+
+    return getattr(pipeline, name)

@@ -1,0 +1,65 @@
+"""The plain ONNX graph of a module: normalised float NCHW in, `logits` out, all sizes dynamic."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from onnx import ModelProto, TensorProto
+from torch import nn
+
+from fcnkit.runtime.errors import ModelError, require
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, OPSET, assemble, tensor_info
+from fcnkit.runtime.sizes import GRID
+
+
+def plain_graph(module: nn.Module, class_count: int) -> ModelProto:
+    require("onnxscript", extra="train", purpose="Exporting")
+    batch, rows, columns = (torch.export.Dim(name, min=1) for name in ("batch", "h", "w"))
+    # The exporter would fix a dimension that is 1 in the example, and tie two that are equal.
+    example = torch.zeros(2, 3, 3 * GRID, 4 * GRID)
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                module,
+                (example,),
+                input_names=[IMAGE],
+                output_names=[LOGITS],
+                dynamic_shapes=({0: batch, 2: GRID * rows, 3: GRID * columns},),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ModelError(
+            f"PyTorch cannot export the module ({cause}); it must take any batch, and any height "
+            f"and width that are multiples of {GRID}"
+        ) from error
+    assert program is not None
+    model = program.model_proto
+    for item in (*model.graph.node, *model.graph.initializer):
+        item.ClearField("metadata_props")  # stack traces, with the user's paths in them
+        item.ClearField("doc_string")
+    sides = [f"{GRID}*h", f"{GRID}*w"]
+    return assemble(
+        model,
+        model.graph.node,
+        inputs=[tensor_info(IMAGE, TensorProto.FLOAT, ["batch", 3, *sides])],
+        outputs=[tensor_info(LOGITS, TensorProto.FLOAT, ["batch", class_count, *sides])],
+    )
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Its notices are about PyTorch's own internals; the parity check is what counts."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

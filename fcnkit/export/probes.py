@@ -1,0 +1,55 @@
+"""Making probes from the weights alone.
+
+Noise brings out one class, and a user's photo must not travel in the model. So each probe starts
+grey and is changed, by gradient descent on the pixels, until each of its blocks is another class.
+"""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from fcnkit.measure.parity import answer_from
+from fcnkit.models.reference import numpy_scores, standardise
+from fcnkit.runtime.probes import Probes
+from fcnkit.runtime.sizes import Size
+from fcnkit.runtime.spec import ModelSpec
+
+SIZE = Size(96, 128)
+ROWS, COLUMNS = 2, 3  # of blocks
+MIN_PROBES, MAX_PROBES = 2, 8
+MIN_STEPS, MAX_STEPS = 8, 40
+ENOUGH = 0.25  # of a class's blocks must come out as that class
+
+
+def make_probes(module: nn.Module, spec: ModelSpec) -> Probes:
+    random = torch.Generator().manual_seed(0)
+    blocks = ROWS * COLUMNS
+    count = min(max(-(-len(spec.classes) // blocks), MIN_PROBES), MAX_PROBES)
+    classes = torch.randperm(len(spec.classes), generator=random)
+    layout = classes[torch.arange(count * blocks) % len(classes)].view(count, 1, ROWS, COLUMNS)
+    targets = functional.interpolate(layout.float(), SIZE)[:, 0].long()
+
+    # Mostly coarse patterns: pixel-level noise makes answers that mere rounding overturns.
+    layers = [
+        (0.1 * torch.randn(count, 3, SIZE.height // cell, SIZE.width // cell, generator=random))
+        for cell in (16, 4, 2)
+    ]
+    optimiser = torch.optim.Adam([layer.requires_grad_() for layer in layers], lr=0.15)
+    with torch.enable_grad():
+        for step in range(MAX_STEPS):
+            pattern = sum(functional.interpolate(each, SIZE, mode="bilinear") for each in layers)
+            pixels = 255 * torch.sigmoid(torch.as_tensor(pattern))
+            scores = module(standardise(pixels, spec))
+            hits = torch.bincount(targets[scores.max(dim=1).indices == targets], minlength=255)
+            if (
+                step >= MIN_STEPS
+                and (hits >= ENOUGH * targets.flatten().bincount(minlength=255)).all()
+            ):
+                break
+            gradients = torch.autograd.grad(functional.cross_entropy(scores, targets), layers)
+            for layer, gradient in zip(layers, gradients, strict=True):
+                layer.grad = gradient / (gradient.abs().mean() + 1e-30)  # even if they are tiny
+            optimiser.step()
+
+    images = pixels.detach().nan_to_num().round().byte().permute(0, 2, 3, 1).contiguous().numpy()
+    return Probes(images, answer_from(numpy_scores(module, spec, images)))

@@ -1,0 +1,1 @@
+"""Metrics, parity and latency of anything that maps an image to a mask. No torch here."""

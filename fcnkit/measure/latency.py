@@ -1,0 +1,58 @@
+"""Timing calls."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+WARM_UP_CALLS = 5  # enough for a GPU engine to capture its graph
+MIN_CALLS = 10
+
+
+@dataclass(frozen=True)
+class Latency:
+    p50_ms: float
+    p95_ms: float
+    p99_ms: float
+    mean_ms: float
+    runs: int
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Latency":
+        milliseconds = np.array(seconds) * 1000
+        p50, p95, p99 = np.percentile(milliseconds, [50, 95, 99]).tolist()
+        return cls(p50, p95, p99, float(milliseconds.mean()), len(seconds))
+
+
+def time_calls(call: Callable[[], object], seconds: float, at_least: int) -> list[float]:
+    """Each call's duration, until both the time and the count are reached."""
+    durations: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(durations) < at_least or time.perf_counter() < end:
+        began = time.perf_counter()
+        call()
+        durations.append(time.perf_counter() - began)
+    return durations
+
+
+def measure(call: Callable[[], object], seconds: float) -> Latency:
+    time_calls(call, 0, WARM_UP_CALLS)
+    return Latency.of(time_calls(call, seconds, MIN_CALLS))
+
+
+def race(
+    calls: Mapping[str, Callable[[], object]], rounds: int, turn_seconds: float, turn_calls: int = 1
+) -> dict[str, Latency]:
+    """Time rivals in turns, so that a noisy machine slows them all alike.
+
+    The first call of each turn is not timed: it meets the last rival's spinning threads.
+    """
+    durations: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        time_calls(call, 0, WARM_UP_CALLS)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()
+            durations[name] += time_calls(call, turn_seconds, turn_calls)
+    return {name: Latency.of(each) for name, each in durations.items()}

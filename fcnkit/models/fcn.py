@@ -1,0 +1,77 @@
+"""The fully convolutional network of Long, Shelhamer and Darrell (2015)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fcnkit.models.backbones import BACKBONES
+from fcnkit.runtime.errors import check_choice
+
+SKIP_STRIDES = {"fcn32s": (), "fcn16s": (16,), "fcn8s": (16, 8)}
+UPSAMPLINGS = ("bilinear", "learned")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    model: str = "fcn8s"
+    backbone: str = "resnet18"
+    upsample: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        check_choice("the model", self.model, SKIP_STRIDES)
+        check_choice("the backbone", self.backbone, BACKBONES)
+        check_choice("the upsampling", self.upsample, UPSAMPLINGS)
+
+    def __str__(self) -> str:
+        return f"{self.model}-{self.backbone}-{self.upsample}"
+
+
+class FCN(nn.Module):
+    """Normalised NCHW images, sides a multiple of 32, to class scores of the same size."""
+
+    def __init__(self, architecture: Architecture, class_count: int) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.skip_strides = SKIP_STRIDES[architecture.model]
+        self.backbone = BACKBONES[architecture.backbone]()
+        channels, hidden = self.backbone.channels, self.backbone.hidden_width
+        learned = architecture.upsample == "learned"
+
+        widen = [nn.Conv2d(channels[32], hidden, 1), nn.ReLU(inplace=True)] if hidden else []
+        self.score = nn.Sequential(*widen, nn.Conv2d(hidden or channels[32], class_count, 1))
+        self.skips = nn.ModuleList(
+            _silent_score_layer(channels[stride], class_count) for stride in self.skip_strides
+        )
+        self.doublings = nn.ModuleList(
+            _upsampling(class_count, 2, learned) for _ in self.skip_strides
+        )
+        self.upsample = _upsampling(class_count, min(self.skip_strides, default=32), learned)
+
+    def forward(self, image: Tensor) -> Tensor:
+        features = self.backbone(image)
+        scores = self.score(features[32])
+        for stride, skip, double in zip(self.skip_strides, self.skips, self.doublings, strict=True):
+            scores = double(scores) + skip(features[stride])
+        return self.upsample(scores)
+
+
+def _silent_score_layer(channels: int, class_count: int) -> nn.Conv2d:
+    """Starts at zero, so that a skip adds detail as it learns and no noise before."""
+    layer = nn.Conv2d(channels, class_count, 1)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def _upsampling(class_count: int, factor: int, learned: bool) -> nn.Module:
+    if not learned:
+        return nn.Upsample(scale_factor=factor, mode="bilinear", align_corners=False)
+    layer = nn.ConvTranspose2d(
+        class_count, class_count, 2 * factor, stride=factor, padding=factor // 2, bias=False
+    )
+    tent = 1 - (torch.arange(2 * factor) + 0.5 - factor).abs() / factor
+    with torch.no_grad():
+        layer.weight.zero_()
+        layer.weight[range(class_count), range(class_count)] = torch.outer(tent, tent)
+    return layer

@@ -1,0 +1,68 @@
+"""Overlays with a legend, and grids of image, prediction and truth."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from fcnkit.runtime.images import Pixels, resize_image, resize_mask
+from fcnkit.runtime.segmentation import Segmentation, palette_image
+from fcnkit.runtime.sizes import Size
+from fcnkit.runtime.spec import ModelSpec
+from fcnkit.runtime.voc import Colour
+
+CELL = 256
+_GAP, _CAPTION = 4, 24
+
+
+def overlay_with_legend(result: Segmentation) -> Image.Image:
+    shares = zip(result.areas.items(), result.spec.palette, strict=True)
+    entries = [
+        (f"{name} {share:.1%}" if share >= 0.001 else f"{name} <0.1%", colour)
+        for (name, share), colour in sorted(shares, key=lambda entry: -entry[0][1])
+        if share
+    ]
+    return _with_legend(Image.fromarray(result.overlay()), entries)
+
+
+def comparison_grid(
+    examples: Sequence[tuple[Pixels, Pixels, Pixels]], spec: ModelSpec
+) -> Image.Image:
+    """One row for each (image, prediction, truth)."""
+    sizes = [Size(*image.shape[:2]).shrunk(CELL) for image, _, _ in examples]
+    step = max(max(size.width for size in sizes), 4 * _CAPTION) + _GAP
+    height = _CAPTION + sum(size.height + _GAP for size in sizes)
+    sheet = Image.new("RGB", (3 * step - _GAP, height), "white")
+    for column, caption in enumerate(("image", "prediction", "truth")):
+        font = ImageFont.load_default(16)
+        ImageDraw.Draw(sheet).text((column * step + _GAP, 2), caption, "black", font)
+    top, labels = _CAPTION, set()
+    for (image, *masks), size in zip(examples, sizes, strict=True):
+        sheet.paste(Image.fromarray(resize_image(image, size)), (0, top))
+        for column, mask in enumerate(masks, start=1):
+            sheet.paste(palette_image(resize_mask(mask, size), spec.palette), (column * step, top))
+            labels.update(np.unique(mask).tolist())
+        top += size.height + _GAP
+    named = enumerate(zip(spec.classes, spec.palette, strict=True))
+    return _with_legend(sheet, [entry for label, entry in named if label in labels])
+
+
+def _with_legend(picture: Image.Image, entries: Iterable[tuple[str, Colour]]) -> Image.Image:
+    """The legend goes below the picture, so that it hides none of it."""
+    em = max(12, picture.width // 60)
+    font = ImageFont.load_default(em)
+    placed, left, top, width = [], em // 2, picture.height + em // 2, picture.width
+    for text, colour in entries:
+        length = round(font.getlength(text[:60])) + 2 * em
+        if placed and left + length > width:
+            left, top = em // 2, top + 3 * em // 2
+        placed.append((left, top, text[:60], colour))
+        left += length + em // 2
+        width = max(width, left)
+    sheet = Image.new("RGB", (width, top + 3 * em // 2), "white")
+    sheet.paste(picture)
+    draw = ImageDraw.Draw(sheet)
+    for left, top, text, colour in placed:
+        draw.rectangle((left, top, left + em, top + em), colour, outline="grey")
+        draw.text((left + 3 * em // 2, top - em // 8), text, "black", font)
+    return sheet

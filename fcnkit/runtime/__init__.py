@@ -1,0 +1,1 @@
+"""What a device needs. Nothing here imports torch."""

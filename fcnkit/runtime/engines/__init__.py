@@ -1,0 +1,1 @@
+"""One contract, in `base`, and a file for each engine that keeps it."""

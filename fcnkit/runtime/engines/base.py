@@ -1,0 +1,163 @@
+"""The contract that every engine keeps. tests/test_engines.py holds each of them to it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+
+from fcnkit.runtime.errors import CheckFailedError, InputError
+from fcnkit.runtime.images import Floats, Pixels, normalise, pad, swap_red_and_blue
+from fcnkit.runtime.parity import Parity
+from fcnkit.runtime.probes import Probes
+from fcnkit.runtime.profile import Profile
+from fcnkit.runtime.sizes import Size, check_run_size
+from fcnkit.runtime.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from fcnkit.runtime.gpu.arrays import DeviceArray
+
+_Engine = TypeVar("_Engine", bound="Engine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    precision: str | None = None  # None: the model file's own
+    device: int = 0
+    profile: Profile | None = None  # for `trt`; None: the default, or a built engine's own
+    check_probes: bool = True  # a GPU engine must pass them before it is used
+
+
+class Run(ABC):
+    """One batch on its way through an engine. Later work never changes what it returns."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Block until the masks are ready, on the side that the images came from."""
+
+    @abstractmethod
+    def masks(self) -> Pixels:
+        """NxHxW class ids, the same array at each call."""
+
+    @abstractmethod
+    def images(self) -> Pixels:
+        """The NxHxWx3 RGB images as they were when the run started."""
+
+    def device_mask(self) -> "DeviceArray":
+        raise InputError(
+            "this mask was made on the host, so there is no device_mask; use `mask`, or the "
+            "trt or cuda engine with a default export and no max_side"
+        )
+
+
+class FinishedRun(Run):
+    def __init__(self, masks: Pixels, images: Pixels) -> None:
+        self._masks, self._images = masks, images
+
+    def wait(self) -> None:
+        pass
+
+    def masks(self) -> Pixels:
+        return self._masks
+
+    def images(self) -> Pixels:
+        return self._images
+
+
+class Engine(ABC):
+    """Maps NxHxWx3 uint8 images of any size to NxHxW masks. Safe to share between threads."""
+
+    name: ClassVar[str]
+    runs_in_flight: ClassVar[int] = 1  # how many a stream should start before it waits for one
+    spec: ModelSpec
+    description: str  # the library, its version and the device
+    profile: Profile | None = None  # the shapes that it can run; None: any
+    _closed = False
+
+    def start(self, images: Pixels, *, bgr: bool = False, overlap: bool = False) -> Run:
+        """Begin a batch. The caller may reuse `images` at once.
+
+        `overlap` says that more will be started before this one is waited for.
+        """
+        self._check(images.shape)
+        if self.spec.raw:
+            rgb = own_rgb(images, bgr)
+            return FinishedRun(self.scores(rgb).argmax(axis=1).astype(np.uint8), rgb)
+        return self._start(images, bgr, overlap)
+
+    def start_on_device(self, frame: Any, bgr: bool, overlap: bool, max_side: int | None) -> Run:
+        """Begin one HxWx3 frame that is already on the GPU."""
+        raise InputError(
+            f"the frame is on a GPU, but the engine is {self.name}; copy it to a NumPy array, "
+            "or use the trt or cuda engine"
+        )
+
+    def masks(self, images: Pixels) -> Pixels:
+        """Run a batch of any length, in as many parts as the profile needs."""
+        parts = [self.start(part).masks() for part in self._parts(images)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def scores(self, images: Pixels) -> Floats:
+        """NxCxHxW scores of RGB images, from a raw graph."""
+        if not self.spec.raw:
+            raise InputError("this model gives masks, not scores; export it with --raw")
+        batches = self._parts(images)
+        self._check(batches[0].shape)
+        parts = [self._logits(normalise(pad(part), self.spec)) for part in batches]
+        scores = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        check_finite(scores)
+        return scores[:, :, : images.shape[1], : images.shape[2]]
+
+    def probe(self, probes: Probes) -> Parity:
+        parity = Parity(self.spec)
+        parity.add(probes.answer, self._probe_masks(probes))
+        return parity
+
+    def close(self) -> None:
+        """Free everything. Results already returned stay valid."""
+        self._closed = True
+
+    def __enter__(self: _Engine) -> _Engine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _start(self, images: Pixels, bgr: bool, overlap: bool) -> Run:
+        """Pad, run the default graph, and crop."""
+
+    def _logits(self, normalised: Floats) -> Floats:
+        """Run a raw graph."""
+        raise NotImplementedError
+
+    def _probe_masks(self, probes: Probes) -> Pixels:
+        return self.masks(probes.images)
+
+    def _parts(self, images: Pixels) -> list[Pixels]:
+        step = self.profile.max_batch if self.profile else len(images)
+        return [images[first : first + step] for first in range(0, len(images), step)]
+
+    def _check(self, shape: tuple[int, ...]) -> None:
+        self._check_open()
+        batch, size = shape[0], Size(*shape[1:3])
+        check_run_size(batch, size)
+        if self.profile:
+            self.profile.check(batch, size)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("this Segmenter is closed; open a new one")
+
+
+def own_rgb(images: Pixels, bgr: bool) -> Pixels:
+    return swap_red_and_blue(images) if bgr else images.copy()
+
+
+def check_finite(scores: Floats) -> None:
+    """Argmax would turn NaN into class 0 without a word."""
+    if not np.isfinite([scores.min(), scores.max()]).all():
+        raise CheckFailedError(
+            "the model's scores are not finite, so its masks would mean nothing; "
+            "its weights are damaged: train or export it again"
+        )

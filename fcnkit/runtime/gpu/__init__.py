@@ -1,0 +1,1 @@
+"""The GPU hot path that the `trt` and `cuda` engines share, on cuda-bindings."""

@@ -1,0 +1,101 @@
+"""The `.onnx` file: a graph, with its spec and probes in the metadata."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, helper
+
+from fcnkit.runtime.errors import ModelError
+from fcnkit.runtime.files import PathLike, write_bytes
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
+from fcnkit.runtime.graph.head import Head, find_head
+from fcnkit.runtime.probes import Probes
+from fcnkit.runtime.spec import ModelSpec
+
+SPEC_KEY, PROBES_KEY, RANGES_KEY = "fcnkit", "fcnkit.probes", "fcnkit.ranges"
+MAX_MODEL_BYTES = 2**31 - 1  # protobuf's own limit
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    name: str  # for messages
+    onnx: ModelProto
+    spec: ModelSpec
+    records: dict[str, str] = field(default_factory=dict)  # the other metadata, not yet parsed
+
+    @classmethod
+    def load(cls, path: PathLike) -> "ModelFile":
+        content = read_model_bytes(Path(path))
+        if content.startswith((b"PK\x03\x04", b"\x80\x02")):
+            raise ModelError(
+                f"{path} is a PyTorch checkpoint or another archive, not an ONNX model; "
+                f"`fcnkit export {path}` makes one from a checkpoint"
+            )
+        try:
+            model = ModelProto.FromString(content)
+        except DecodeError:
+            model = ModelProto()
+        if not model.graph.node:
+            raise ModelError(
+                f"{path} is cut short or is not an ONNX model; copy or export it again"
+            )
+        records = {entry.key: entry.value for entry in model.metadata_props}
+        if SPEC_KEY not in records:
+            raise ModelError(
+                f"{path} has no fcnkit spec, so its classes and preprocessing are unknown; "
+                "use a whole file from `fcnkit export`"
+            )
+        spec = ModelSpec.from_dict(parse_json(records.pop(SPEC_KEY), path), path)
+        _check_graph(model, spec, path)
+        return cls(str(path), model, spec, records)
+
+    def save(self, path: PathLike) -> None:
+        helper.set_model_props(
+            self.onnx, {SPEC_KEY: json.dumps(self.spec.to_dict()), **self.records}
+        )
+        write_bytes(path, self.onnx.SerializeToString())
+
+    @cached_property
+    def head(self) -> Head | None:
+        return find_head(self.onnx, self.spec)
+
+    @cached_property
+    def probes(self) -> Probes:
+        if PROBES_KEY not in self.records:
+            raise ModelError(f"{self.name} has lost its probes; export it again")
+        return Probes.from_dict(parse_json(self.records[PROBES_KEY], self.name), self.name)
+
+
+def read_model_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_MODEL_BYTES:
+            raise ModelError(f"{path} is over 2 GB, which no model file is; check the path")
+        return path.read_bytes()
+    except OSError as error:
+        raise ModelError(
+            f"cannot read the model {path}: {error.strerror}; check the path"
+        ) from error
+
+
+def parse_json(text: str | bytes, source: object) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{source} has damaged metadata ({error}); make it again") from error
+
+
+def _check_graph(model: ModelProto, spec: ModelSpec, path: PathLike) -> None:
+    def ends(values: Any) -> list[tuple[str, int]]:
+        return [(value.name, value.type.tensor_type.elem_type) for value in values]
+
+    element, output = (TensorProto.FLOAT, LOGITS) if spec.raw else (TensorProto.UINT8, MASK)
+    if ends([*model.graph.input, *model.graph.output]) != [(IMAGE, element), (output, element)]:
+        raise ModelError(
+            f"{path} does not take `{IMAGE}` and give `{output}` as its spec says; export it again"
+        )
+    if any(tensor.data_location == TensorProto.EXTERNAL for tensor in model.graph.initializer):
+        raise ModelError(f"{path} keeps weights in other files; use the one file that export wrote")

@@ -1,0 +1,93 @@
+"""The gate that decides whether masks match PyTorch's. docs/parity.md gives the reasons."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fcnkit.runtime.confusion import Confusion
+from fcnkit.runtime.images import Floats, Pixels
+from fcnkit.runtime.spec import ModelSpec
+
+
+class Gate(NamedTuple):
+    rounding: float  # as a share of the image's largest score
+    pixel_agreement: float
+    class_iou: float
+
+
+GATES = {"fp32": Gate(5e-5, 0.999, 0.99), "fp16": Gate(1e-2, 0.995, 0.95)}
+# A class of a few pixels cannot hold an IoU; so many may change hands, each still only at a tie.
+TIED_PIXELS = 8
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The reference's masks, and by how much each pixel's best score leads its second best."""
+
+    masks: Pixels
+    leads: Floats  # as a share of the image's largest score
+
+
+class Parity:
+    """Gathers comparisons, then gives the measurements and the verdict."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._gate = GATES[spec.precision]
+        self._confusion = Confusion(len(spec.classes))
+        self.pixels = 0
+        self.clear_differences = 0
+        self.score_error: float | None = None
+
+    def add(self, answer: Answer, masks: Pixels) -> None:
+        self.pixels += masks.size
+        self._confusion.add(answer.masks, masks)
+        tied = answer.leads <= self._gate.rounding
+        self.clear_differences += int(np.count_nonzero((answer.masks != masks) & ~tied))
+
+    def add_scores(self, reference: Floats, scores: Floats) -> None:
+        error = np.abs(scores - reference).max() / max(np.abs(reference).max(), 1e-30)
+        self.score_error = max(self.score_error or 0.0, float(np.nan_to_num(error, nan=1.0)))
+
+    @property
+    def pixel_agreement(self) -> float:
+        return float(self._confusion.intersections.sum() / max(self.pixels, 1))
+
+    @property
+    def iou(self) -> dict[str, float]:
+        return {self._spec.classes[label]: iou for label, iou in self._confusion.iou.items()}
+
+    @property
+    def conclusive(self) -> bool:
+        return np.count_nonzero(self._confusion.counts.sum(axis=1)) > 1
+
+    @property
+    def faults(self) -> list[str]:
+        """Why the gate is not passed; empty if it is."""
+        gate, faults = self._gate, []
+        if self.clear_differences:
+            faults.append(
+                f"{self.clear_differences:,} of {self.pixels:,} pixels differ where PyTorch's "
+                "choice is clear"
+            )
+        if self.pixel_agreement < gate.pixel_agreement:
+            faults.append(
+                f"{self.pixel_agreement:.3%} of pixels agree, and {gate.pixel_agreement:.1%} must"
+            )
+        moved = self._confusion.unions - self._confusion.intersections
+        weak = [
+            f"{self._spec.classes[label]} {iou:.1%}"
+            for label, iou in self._confusion.iou.items()
+            if iou < gate.class_iou and moved[label] > TIED_PIXELS
+        ]
+        if weak:
+            faults.append(f"IoU is under {gate.class_iou:.0%} for {', '.join(weak)}")
+        if self.score_error is not None and self.score_error > gate.rounding:
+            faults.append(
+                f"scores are off by {self.score_error:.1e} of the largest, and "
+                f"{gate.rounding:.0e} is allowed"
+            )
+        if not faults and not self.conclusive:
+            faults.append("inconclusive: PyTorch finds only one class in these inputs")
+        return faults

@@ -1,0 +1,96 @@
+"""ModelSpec: all that the runtime must know about a model besides its weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from fcnkit.runtime.errors import InputError, ModelError, check_choice
+from fcnkit.runtime.sizes import GRID, check_max_side
+from fcnkit.runtime.voc import VOC_COLOURS, Colour
+
+SPEC_FORMAT = 1
+MAX_CLASSES = 255
+PRECISIONS = ("fp32", "fp16")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Stored in the `.pt`, and as JSON in the `.onnx`. docs/formats.md describes each field."""
+
+    classes: Sequence[str]
+    palette: Sequence[Colour] = ()
+    mean: Sequence[float] = (0.485, 0.456, 0.406)
+    std: Sequence[float] = (0.229, 0.224, 0.225)
+    channels: str = "rgb"
+    size_multiple: int = GRID
+    max_side: int | None = None
+    precision: str = "fp32"
+    target: str | None = None
+    raw: bool = False
+    weights_sha256: str | None = None
+    head_input: str | None = None
+
+    def __post_init__(self) -> None:
+        check_class_names(self.classes)
+        count = len(self.classes)
+        palette = tuple(tuple(colour) for colour in self.palette) or VOC_COLOURS[:count]
+        if len(palette) != count or not all(_is_colour(colour) for colour in palette):
+            raise InputError(f"the palette must hold {count} colours of three integers, 0 to 255")
+        mean, std = tuple(map(float, self.mean)), tuple(map(float, self.std))
+        if len(mean) != 3 or len(std) != 3 or not math.isfinite(sum(mean + std)) or min(std) <= 0:
+            raise InputError(f"mean is {mean} and std {std}; each needs 3 numbers, std above 0")
+        if self.size_multiple != GRID:
+            raise InputError(f"size_multiple is {self.size_multiple!r}; it must be {GRID}")
+        if not isinstance(self.raw, bool) or not isinstance(self.head_input, str | None):
+            raise InputError("raw must be true or false, and head_input a tensor's name")
+        check_choice("channels", self.channels, ("rgb",))
+        check_choice("the precision", self.precision, PRECISIONS)
+        check_max_side(self.max_side)
+        frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
+        for name, value in frozen.items():
+            object.__setattr__(self, name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": SPEC_FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: Any, source: object) -> "ModelSpec":
+        """Read a stored spec, ignoring unknown keys. `source` names the file in errors."""
+        check_format(stored, SPEC_FORMAT, source)
+        try:
+            return cls(**{field.name: stored[field.name] for field in fields(cls)})
+        except (InputError, KeyError, TypeError, ValueError, OverflowError) as error:
+            cause = f"no {error}" if isinstance(error, KeyError) else error
+            raise ModelError(f"{source} has a damaged spec ({cause}); export it again") from error
+
+
+def check_class_names(names: Sequence[str]) -> None:
+    if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"the classes are {names!r}; give a list of names, none of them empty")
+    check_class_count(len(names))
+    if len(set(names)) != len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"the class name {repeated!r} occurs twice; give each class its own")
+
+
+def check_class_count(count: int) -> None:
+    if not 2 <= count <= MAX_CLASSES:
+        raise InputError(
+            f"the class count is {count}; it must be 2 to {MAX_CLASSES}, background included"
+        )
+
+
+def check_format(stored: Any, newest: int, source: object) -> None:
+    """Refuse a record with no format number, or with one from a later release."""
+    number = stored.get("format") if isinstance(stored, dict) else None
+    if not isinstance(number, int) or number < 1:
+        raise ModelError(f"{source} has no fcnkit format number; use a file that fcnkit wrote")
+    if number > newest:
+        raise ModelError(
+            f"{source} has format {number}, and this release reads up to {newest}; upgrade fcnkit"
+        )
+
+
+def _is_colour(colour: Sequence[object]) -> bool:
+    return len(colour) == 3 and all(isinstance(part, int) and 0 <= part <= 255 for part in colour)

@@ -1,0 +1,164 @@
+"""`bench`: time image in to mask out."""
+
+import logging
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fcnkit.measure.latency import measure
+from fcnkit.measure.machine import describe_machine, peak_memory_mb
+from fcnkit.measure.parity import Case, mosaics
+from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.engines.choose import require_engine
+from fcnkit.runtime.errors import FcnkitError, SetupError
+from fcnkit.runtime.images import Pixels, read_image, resize_image
+from fcnkit.runtime.profile import Profile
+from fcnkit.runtime.sizes import Size, check_run_size
+from fcnkit.runtime.spec import ModelSpec
+from fcnkit.runtime.tensorrt.files import is_engine_file
+from fcnkit.runtime.voc import VOC_CLASSES
+from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
+
+log = logging.getLogger("fcnkit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    sizes: Sequence[Size]
+    batch: int = 1
+    seconds: float = 2.0  # for each row
+    image: Path | None = None  # resized to each size; without it, a mosaic of the probes
+
+
+def bench(
+    model: Path | None, engines: Sequence[str], options: EngineOptions, workload: Workload
+) -> dict[str, Any]:
+    for size in workload.sizes:
+        check_run_size(workload.batch, size)
+    if not (model and is_checkpoint(model)):
+        for name in set(engines) - {"auto"}:
+            require_engine(name, options.device)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = model or _newest_model()
+        label = str(path or "an untrained fcn8s")
+        path = path or _untrained_model(Path(scratch))
+        results = _time_model(path, engines, options, workload)
+    return {"model": label, "machine": describe_machine(), "results": results}
+
+
+def _time_model(
+    path: Path, engines: Sequence[str], options: EngineOptions, workload: Workload
+) -> list[dict[str, Any]]:
+    batches = _batches(path, workload)
+    default_fits = workload.batch == 1 and all(map(Profile().takes, workload.sizes))
+    if not default_fits and not is_engine_file(path):
+        options = replace(options, profile=Profile.covering(list(workload.sizes), workload.batch))
+
+    results = []
+    for name in dict.fromkeys(engines):
+        rows = _in_own_process(path, name, options, batches, workload.seconds)
+        taken = rows[0]["engine"]
+        convertible = rows[0]["precision"] == "fp32" and not is_engine_file(path)
+        if taken in ("trt", "cuda") and options.precision is None and convertible:
+            half = replace(options, precision="fp16")
+            rows += _in_own_process(path, taken, half, batches, workload.seconds)
+        results += rows
+    if not is_checkpoint(path) and (checkpoint := _checkpoint_beside(path)):
+        eager = EngineOptions(device=options.device)
+        results += _in_own_process(checkpoint, "pytorch", eager, batches, workload.seconds)
+    return results
+
+
+def _batches(path: Path, workload: Workload) -> list[Pixels]:
+    """From small to large, so that each row's peak memory is its own."""
+    sizes = sorted(set(workload.sizes), key=lambda size: size.height * size.width)
+    if workload.image:
+        photo = read_image(workload.image)
+        return [np.stack([resize_image(photo, size)] * workload.batch) for size in sizes]
+    if is_checkpoint(path):
+        random = np.random.default_rng(0)
+        return [random.integers(0, 256, (workload.batch, *size, 3), np.uint8) for size in sizes]
+    cases = [Case(workload.batch, size) for size in sizes]
+    return list(mosaics(read_exported(path).probes, cases))
+
+
+def _in_own_process(path: Path, engine: str, *rest: Any) -> list[dict[str, Any]]:
+    """So that no engine is charged for another's memory, or finds its libraries loaded."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_time_engine, path, engine, *rest).result()
+    except BrokenProcessPool as error:
+        raise SetupError(
+            f"the process timing {engine} was killed, most likely for want of memory; "
+            "lower --size or --batch"
+        ) from error
+
+
+def _time_engine(
+    path: Path, name: str, options: EngineOptions, batches: list[Pixels], seconds: float
+) -> list[dict[str, Any]]:
+    began = time.perf_counter()
+    with open_model(path, name, options) as engine:
+        load_seconds = time.perf_counter() - began
+        rows = []
+        for images in batches:
+            latency = measure(partial(engine.masks, images), seconds)
+            rows.append(
+                {
+                    "engine": engine.name,
+                    "precision": engine.spec.precision,
+                    "size": str(Size(*images.shape[1:3])),
+                    "batch": len(images),
+                    **asdict(latency),
+                    "images_per_second": 1000 * len(images) / latency.mean_ms,
+                    "load_seconds": load_seconds,
+                    "peak_memory_mb": peak_memory_mb(),
+                    "description": engine.description,
+                }
+            )
+    return rows
+
+
+def _newest_model() -> Path | None:
+    newest = max(Path().glob("[!.]*.onnx"), key=lambda path: path.lstat().st_mtime, default=None)
+    if newest:
+        log.info("timing %s, the newest .onnx in this folder", newest)
+    return newest
+
+
+def _untrained_model(folder: Path) -> Path:
+    log.info("there is no .onnx in this folder, so timing an untrained fcn8s")
+    from fcnkit.export.pipeline import convert
+    from fcnkit.models import FCN, Architecture, Checkpoint
+
+    checkpoint = Checkpoint(FCN(Architecture(), len(VOC_CLASSES)).eval(), ModelSpec(VOC_CLASSES))
+    checkpoint.save(folder / "fcn8s.pt")
+    model, _ = convert(checkpoint.model, checkpoint.spec, "fcn8s.onnx", raw=False)
+    model.save(folder / model.name)
+    return folder / model.name
+
+
+def _checkpoint_beside(path: Path) -> Path | None:
+    """The checkpoint that the model came from, if it has the usual name and PyTorch is here."""
+    candidate = path.with_name(f"{path.stem.removesuffix('.fp16').removesuffix('.raw')}.pt")
+    if not candidate.is_file():
+        return None
+    try:
+        from fcnkit.models import load_model
+        from fcnkit.models.weights import weights_hash
+
+        if weights_hash(load_model(candidate)) == read_exported(path).spec.weights_sha256:
+            return candidate
+        log.info("PyTorch is not timed: %s has other weights than %s", candidate, path)
+    except FcnkitError as error:
+        log.info("PyTorch is not timed: %s", error)
+    return None

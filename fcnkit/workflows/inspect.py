@@ -1,0 +1,58 @@
+"""`inspect`: what a model file holds."""
+
+import math
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from onnx import helper
+
+from fcnkit.runtime.graph.edit import sides
+from fcnkit.runtime.model_file import ModelFile
+from fcnkit.workflows.open_model import is_checkpoint, read_exported
+
+
+def inspect(path: Path) -> dict[str, Any]:
+    facts = _checkpoint_facts(path) if is_checkpoint(path) else _exported_facts(path)
+    return {"file": str(path), "bytes": path.stat().st_size, **facts}
+
+
+def _checkpoint_facts(path: Path) -> dict[str, Any]:
+    from fcnkit.models import Checkpoint
+    from fcnkit.models.weights import weights_hash
+
+    checkpoint = Checkpoint.load(path)
+    return {
+        "kind": "checkpoint",
+        "architecture": asdict(checkpoint.model.architecture),
+        "parameters": sum(each.numel() for each in checkpoint.model.parameters()),
+        **checkpoint.spec.to_dict(),
+        "weights_sha256": weights_hash(checkpoint.model),
+    }
+
+
+def _exported_facts(path: Path) -> dict[str, Any]:
+    model = read_exported(path)
+    shared = {"probes": len(model.probes.images), **model.spec.to_dict()}
+    if not isinstance(model, ModelFile):
+        marks = model.fingerprint.to_dict()
+        return {"kind": "engine", "model": model.model_name, "fingerprint": marks, **shared}
+    graph, head = model.onnx.graph, model.head
+    ends = {
+        end: {
+            "name": value.name,
+            "type": helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name,
+            "shape": sides(value),
+        }
+        for end, value in (("input", graph.input[0]), ("output", graph.output[0]))
+    }
+    kind = "bilinear" if head and head.kernel is None else "learned"
+    return {
+        "kind": "onnx",
+        **ends,
+        "head": f"{kind} {head.stride}x, then argmax" if head else "as written",
+        "parameters": sum(math.prod(tensor.dims) for tensor in graph.initializer),
+        "operators": dict(Counter(node.op_type for node in graph.node).most_common()),
+        **shared,
+    }

@@ -1,0 +1,120 @@
+"""`predict`: write a mask, and perhaps an overlay, for each image."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fcnkit.report.pictures import overlay_with_legend
+from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.files import check_output
+from fcnkit.runtime.images import find_images, save_image
+from fcnkit.runtime.segmenter import Segmenter
+from fcnkit.workflows.open_model import open_model
+
+MASK_SUFFIX, OVERLAY_SUFFIX = ".png", ".overlay.jpg"
+
+
+@dataclass
+class Predictions:
+    engine: str
+    results: list[dict[str, Any]] = field(default_factory=list)
+    failed: list[dict[str, str]] = field(default_factory=list)
+
+
+def predict(
+    model: Path,
+    inputs: Sequence[Path],
+    folder: Path,
+    engine: str,
+    options: EngineOptions,
+    *,
+    overlay: bool = False,
+    max_side: int | None = None,
+) -> Predictions:
+    """A bad image is recorded and the rest are done; if all are bad, that is an error."""
+    stems = _output_stems(_gather(inputs, folder))
+    suffixes = [MASK_SUFFIX, OVERLAY_SUFFIX] if overlay else [MASK_SUFFIX]
+    outputs = {
+        image: [folder / f"{stem}{end}" for end in suffixes] for image, stem in stems.items()
+    }
+    _check_outputs(outputs)
+    with Segmenter(open_model(model, engine, options), max_side=max_side) as segment:
+        done = Predictions(segment.engine)
+        for image, paths in outputs.items():
+            try:
+                result = segment(image)
+            except InputError as error:
+                cause = str(error) if str(image) in str(error) else f"{image}: {error}"
+                done.failed.append({"input": str(image), "error": cause})
+                continue
+            result.save(paths[0])
+            if overlay:
+                save_image(overlay_with_legend(result), paths[1])
+            written = dict(zip(("mask", "overlay"), map(str, paths), strict=False))
+            areas = {name: share for name, share in result.areas.items() if share}
+            done.results.append({"input": str(image), **written, "areas": areas})
+    if not done.results:
+        raise InputError("\n".join(failure["error"] for failure in done.failed[:10]))
+    return done
+
+
+def _gather(inputs: Sequence[Path], output_folder: Path) -> dict[Path, Path]:
+    """Each image once, with its path below the input that named it."""
+    images: dict[str, tuple[Path, Path]] = {}
+    for source in inputs:
+        if not source.exists():
+            raise InputError(f"{source} does not exist; check the path")
+        found, root = ([source], source.parent)
+        if source.is_dir():
+            found, root = find_images(source), source
+            if source.resolve() in output_folder.resolve().parents:  # earlier results are no input
+                inner = source / output_folder.resolve().relative_to(source.resolve())
+                found = [image for image in found if inner not in image.parents]
+        if not found:
+            raise InputError(f"{source} holds no JPEG, PNG, TIFF, BMP or WebP file; check the path")
+        for image in found:
+            images.setdefault(os.path.abspath(image), (image, image.relative_to(root)))
+    if len({_folded(name) for _, name in images.values()}) < len(images):
+        shared = os.path.commonpath(list(images))  # a/x.jpg and b/x.jpg keep their folders
+        return {image: Path(whole).relative_to(shared) for whole, (image, _) in images.items()}
+    return dict(images.values())
+
+
+def _output_stems(names: dict[Path, Path]) -> dict[Path, Path]:
+    """Names without their extensions, except where only the extension tells two apart."""
+    counts = Counter(_folded(name.with_suffix("")) for name in names.values())
+    return {
+        image: name if counts[_folded(name.with_suffix(""))] > 1 else name.with_suffix("")
+        for image, name in names.items()
+    }
+
+
+def _check_outputs(outputs: dict[Path, list[Path]]) -> None:
+    inputs = {_identity(image) for image in outputs if image.exists()}
+    writers: dict[str, Path] = {}
+    for image, paths in outputs.items():
+        for path in paths:
+            if path.exists() and _identity(path) in inputs:
+                raise InputError(
+                    f"the output {path} would replace an input; give -o another folder"
+                )
+            if writers.setdefault(_folded(path), image) != image:
+                raise InputError(
+                    f"{writers[_folded(path)]} and {image} would both be written to {path}; "
+                    "rename one of them"
+                )
+            check_output(path, (path.suffix,))
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _folded(path: Path) -> str:
+    """Windows and macOS do not tell names apart by case."""
+    return str(path).casefold()

@@ -1,0 +1,61 @@
+"""A tiny model with known answers, made with neither torch nor an engine, to test engines with."""
+
+import json
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+from PIL import Image
+
+from fcnkit.export.passes.byte_input import take_bytes
+from fcnkit.export.passes.mask_output import give_mask
+from fcnkit.measure.parity import answer_from
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, OPSET, Writer, assemble, tensor_info
+from fcnkit.runtime.graph.head import write_resize
+from fcnkit.runtime.images import Floats, Pixels
+from fcnkit.runtime.model_file import PROBES_KEY, ModelFile
+from fcnkit.runtime.probes import Probes
+from fcnkit.runtime.sizes import GRID, Size
+from fcnkit.runtime.spec import ModelSpec
+
+STRIDE = 8
+CLASSES = ("a", "b", "c", "d")
+_SPEC = ModelSpec(CLASSES)
+_WEIGHTS = np.random.default_rng(0).normal(size=(len(CLASSES), 3, STRIDE, STRIDE)) / STRIDE
+
+
+def tiny_model() -> ModelFile:
+    """One 8x8 convolution at stride 8, then the usual head. Every input pixel matters to it."""
+    graph = Writer("tiny")
+    scores = graph.op("Conv", IMAGE, graph.constant(_WEIGHTS, np.float32), strides=[STRIDE] * 2)
+    write_resize(graph, scores, STRIDE)
+    graph.nodes[-1].output[0] = LOGITS
+    plain = assemble(
+        ModelProto(opset_import=[helper.make_opsetid("", OPSET)]),
+        graph.nodes,
+        graph.constants,
+        inputs=[tensor_info(IMAGE, TensorProto.FLOAT, ["batch", 3, "h", "w"])],
+        outputs=[tensor_info(LOGITS, TensorProto.FLOAT, ["batch", len(CLASSES), "h", "w"])],
+    )
+    masked = give_mask(take_bytes(plain, _SPEC))
+    images = np.stack([noise(Size(64, 96), seed) for seed in (1, 2)])
+    records = {PROBES_KEY: json.dumps(Probes(images, answer_from(tiny_scores(images))).to_dict())}
+    spec = ModelSpec(CLASSES, head_input=masked.head_input)
+    return ModelFile("the test model", masked.model, spec, records)
+
+
+def tiny_scores(images: Pixels) -> Floats:
+    """The same network in NumPy and Pillow."""
+    batch, height, width, _ = images.shape
+    padded = np.pad(images, ((0, 0), (0, -height % GRID), (0, -width % GRID), (0, 0)), "edge")
+    inputs = (padded / 255 - _SPEC.mean) / _SPEC.std
+    blocks = inputs.reshape(batch, -1, STRIDE, padded.shape[2] // STRIDE, STRIDE, 3)
+    coarse = np.einsum("nhywxc,kcyx->nkhw", blocks, _WEIGHTS, optimize=True).astype(np.float32)
+    planes = [
+        np.asarray(Image.fromarray(plane).resize(padded.shape[2:0:-1], Image.Resampling.BILINEAR))
+        for plane in coarse.reshape(-1, *coarse.shape[2:])
+    ]
+    return np.reshape(planes, (batch, -1, *padded.shape[1:3]))[:, :, :height, :width]
+
+
+def noise(size: tuple[int, int], seed: int) -> Pixels:
+    return np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)

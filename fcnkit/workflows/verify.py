@@ -1,0 +1,105 @@
+"""`verify`: does a model, on an engine, still give PyTorch's masks?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from fcnkit.measure.parity import CASES, LARGE, MEDIUM, Case, compare, mosaics
+from fcnkit.runtime.engines.base import Engine, EngineOptions
+from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.images import Pixels, find_images, read_image
+from fcnkit.runtime.parity import Parity
+from fcnkit.runtime.probes import Probes
+from fcnkit.runtime.spec import ModelSpec
+from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    pixel_agreement: float
+    conclusive: bool
+    faults: list[str]
+    reference: str  # the checkpoint, or "probes"
+    engine: str
+    precision: str
+    inputs: list[str]
+    iou: dict[str, float]
+    score_error: float | None  # as a share of the largest score, where the file gives scores
+
+
+def verify(
+    model: Path, reference: Path | None, engine: str, images: Path | None, options: EngineOptions
+) -> Verdict:
+    if is_checkpoint(model):
+        raise InputError(
+            f"{model} is a checkpoint, and verify checks what was exported from one; run "
+            f"`fcnkit verify {model.with_suffix('.onnx')} --reference {model}`"
+        )
+    if images and not reference:
+        raise InputError("--images needs PyTorch's answers for them; add --reference X.pt")
+    photos = find_images(images) if images else []
+    if images and not photos:
+        raise InputError(f"{images} is not a folder with images in it; check the path")
+    probes = read_exported(model).probes
+    with open_model(model, engine, replace(options, check_probes=False)) as running:
+        if reference:
+            parity, inputs, faults = _against_checkpoint(running, probes, reference, photos)
+        else:
+            parity, faults = running.probe(probes), []
+            inputs = [f"{len(probes.images)} of {probes.size}"]
+    faults += parity.faults
+    return Verdict(
+        passed=not faults,
+        pixel_agreement=parity.pixel_agreement,
+        conclusive=parity.conclusive,
+        faults=faults,
+        reference=str(reference or "probes"),
+        engine=running.name,
+        precision=running.spec.precision,
+        inputs=inputs,
+        iou=parity.iou,
+        score_error=parity.score_error,
+    )
+
+
+def _against_checkpoint(
+    engine: Engine, probes: Probes, reference: Path, photos: list[Path]
+) -> tuple[Parity, list[str], list[str]]:
+    from fcnkit.models import Checkpoint
+    from fcnkit.models.reference import numpy_scores
+    from fcnkit.models.weights import weights_hash
+
+    checkpoint = Checkpoint.load(reference)
+    faults = _spec_faults(engine.spec, checkpoint.spec)
+    if engine.spec.weights_sha256 != weights_hash(checkpoint.model):
+        faults.append(f"the model was exported from other weights than those in {reference}")
+    if len(engine.spec.classes) != len(checkpoint.spec.classes):
+        return Parity(engine.spec), [], faults
+
+    cases = [Case(len(probes.images), probes.size), *CASES, MEDIUM, LARGE]
+    if engine.profile:
+        cases = [case for case in cases if engine.profile.takes(case.size)]
+        bounds = (engine.profile.min_size, engine.profile.max_size)
+        cases += [Case(1, size) for size in dict.fromkeys(bounds) if Case(1, size) not in cases]
+
+    def batches() -> Iterator[Pixels]:
+        if cases[0].size == probes.size:
+            yield probes.images
+        yield from mosaics(probes, cases)
+        yield from (read_image(photo)[None] for photo in photos)
+
+    answers = partial(numpy_scores, checkpoint.model, checkpoint.spec)
+    inputs = [f"{case.batch} of {case.size}" for case in cases]
+    inputs += [f"{len(photos)} of your images"] if photos else []
+    return compare([engine], answers, batches())[0], inputs, faults
+
+
+def _spec_faults(exported: ModelSpec, trained: ModelSpec) -> list[str]:
+    """Equal masks are not enough if they are named, coloured or fed differently."""
+    return [
+        f"the spec's {field} is not the checkpoint's"
+        for field in ("classes", "palette", "mean", "std", "max_side")
+        if getattr(exported, field) != getattr(trained, field)
+    ]
