@@ -19,7 +19,7 @@ class StoredMask(NamedTuple):
 
 
 def orientation(image: Image.Image) -> int:
-    tag = image.getexif().get(ExifTags.Base.Orientation)
+    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
     return tag if tag in range(2, 9) else 1
 
 

@@ -45,6 +45,8 @@ def mosaics(probes: Probes, cases: Sequence[Case]) -> Iterator[Pixels]:
         grid = (batch, -(-size.height // height), -(-size.width // width))
         tiles = probes.images[random.integers(len(probes.images), size=grid)]
         whole = tiles.transpose(0, 1, 3, 2, 4, 5).reshape(batch, grid[1] * height, -1, 3)
+        # Off the networks' grid, so that the answers are new and some of them close calls.
+        whole = np.roll(whole, random.integers(1, 32, 2).tolist(), axis=(1, 2))
         yield np.ascontiguousarray(whole[:, : size.height, : size.width])
 
 

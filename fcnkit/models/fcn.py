@@ -27,6 +27,14 @@ class Architecture:
         return f"{self.model}-{self.backbone}-{self.upsample}"
 
 
+ARCHITECTURES = [
+    Architecture(model=model, backbone=backbone, upsample=upsample)
+    for backbone in BACKBONES
+    for model in SKIP_STRIDES
+    for upsample in UPSAMPLINGS
+]
+
+
 class FCN(nn.Module):
     """Normalised NCHW images, sides a multiple of 32, to class scores of the same size."""
 

@@ -51,7 +51,8 @@ def _with_legend(picture: Image.Image, entries: Iterable[tuple[str, Colour]]) ->
     """The legend goes below the picture, so that it hides none of it."""
     em = max(12, picture.width // 60)
     font = ImageFont.load_default(em)
-    placed, left, top, width = [], em // 2, picture.height + em // 2, picture.width
+    placed: list[tuple[int, int, str, Colour]] = []
+    left, top, width = em // 2, picture.height + em // 2, picture.width
     for text, colour in entries:
         length = round(font.getlength(text[:60])) + 2 * em
         if placed and left + length > width:

@@ -60,7 +60,7 @@ class Parity:
 
     @property
     def conclusive(self) -> bool:
-        return np.count_nonzero(self._confusion.counts.sum(axis=1)) > 1
+        return bool(np.count_nonzero(self._confusion.counts.sum(axis=1)) > 1)
 
     @property
     def faults(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,11 @@ from fcnkit.runtime.tensorrt.files import BuiltEngine, is_engine_file
 from fcnkit.runtime.tensorrt.library import find_tensorrt
 
 # Each engine, with what finds its library, in the order that `auto` tries them.
-ENGINES = {"trt": find_tensorrt, "cuda": cuda_library, "cpu": onnxruntime}
+ENGINES: dict[str, Callable[[], object]] = {
+    "trt": find_tensorrt,
+    "cuda": cuda_library,
+    "cpu": onnxruntime,
+}
 
 log = logging.getLogger("fcnkit")
 

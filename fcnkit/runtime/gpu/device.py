@@ -87,7 +87,7 @@ class Gpu:
 class Resource:
     def __init__(self, gpu: Gpu, handle: Any, destroy: str) -> None:
         self.gpu, self.handle = gpu, handle
-        weakref.finalize(self, _destroy, gpu, destroy, handle).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _destroy, gpu, destroy, handle).atexit = False
 
 
 def _destroy(gpu: Gpu, function: str, handle: Any) -> None:
@@ -101,7 +101,7 @@ class Memory(Resource):
     def __init__(self, gpu: Gpu, size: int, *, pinned: bool = False) -> None:
         if pinned:
             address = gpu.call("cudaHostAlloc", size, gpu.api.cudaHostAllocDefault)
-            self._bytes = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+            self._bytes = np.asarray((ctypes.c_uint8 * size).from_address(address))
         else:
             address = gpu.call("cudaMalloc", size)
         super().__init__(gpu, address, "cudaFreeHost" if pinned else "cudaFree")

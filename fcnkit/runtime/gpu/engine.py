@@ -99,7 +99,7 @@ class GpuEngine(Engine):
                     "but only host images are shrunk; resize it on the GPU first"
                 )
             self._check((1, *source.size))
-            shapes = _mask_shapes(1, source.size)
+            shapes = mask_shapes(1, source.size)
             source.pad_into(slot.device_in.reserve(shapes.input_bytes).address, pipeline.upload)
             pipeline.submit(slot, shapes, bgr=bgr, overlap=overlap, on_device=True, counts=True)
             slot.uploaded.wait()  # the caller may now reuse its frame
@@ -115,7 +115,7 @@ class GpuEngine(Engine):
 
     def _start(self, images: Pixels, bgr: bool, overlap: bool) -> Run:
         pipeline, size = self.pipeline, Size(*images.shape[1:3])
-        shapes = _mask_shapes(len(images), size)
+        shapes = mask_shapes(len(images), size)
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             pad_into(slot.host_in.reserve(shapes.input_bytes).view(shapes.input, np.uint8), images)
             pipeline.submit(
@@ -137,6 +137,6 @@ class GpuEngine(Engine):
             return slot.host_out.memory.view(shapes.output, np.float32).copy()
 
 
-def _mask_shapes(batch: int, size: Size) -> Shapes:
+def mask_shapes(batch: int, size: Size) -> Shapes:
     padded = (batch, *size.padded())
     return Shapes((*padded, 3), padded, np.uint8)

@@ -68,8 +68,8 @@ class Launcher:
         self._bgr: bool | None = None
 
     @property
-    def graph_count(self) -> int:
-        return sum(plan.graph is not None for plan in self._plans.values())
+    def graphs(self) -> dict[Shapes, Resource]:
+        return {shapes: plan.graph for shapes, plan in self._plans.items() if plan.graph}
 
     def launch(self, shapes: Shapes, source: int, target: int, bgr: bool, counts: bool) -> None:
         """Queue the network. `counts` is False for a run that says nothing of later frames."""

@@ -1,0 +1,119 @@
+"""fcnkit's GPU engines against their peers: fp16, host image in to host mask out."""
+
+import argparse
+import json
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import TensorProto
+
+from benchmarks import gpu_peers
+from benchmarks.weights import as_onnx, checkpoint_for
+from fcnkit import Segmenter
+from fcnkit.measure.latency import race
+from fcnkit.measure.parity import Case, mosaics
+from fcnkit.models import Architecture
+from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.engines.choose import open_engine
+from fcnkit.runtime.gpu.engine import GpuEngine, mask_shapes
+from fcnkit.runtime.gpu.graph import gpu_graph, head_input
+from fcnkit.runtime.graph.edit import assemble, tensor_info
+from fcnkit.runtime.graph.half import at_precision
+from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.sizes import Size
+
+MODELS = (Architecture(model="fcn8s"), Architecture(model="fcn32s", upsample="learned"))
+SIZES = (Size(320, 480), Size(1080, 1920))
+BURST = 100  # frames in each timed call, for the rows that give a rate
+PEERS = ("stock", "careful", "pytorch")
+
+
+def race_gpu(engine_names: list[str]) -> list[dict[str, Any]]:
+    rows = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for architecture in MODELS:
+            checkpoint, weights = checkpoint_for(architecture)
+            model, raw = (
+                at_precision(as_onnx(checkpoint, raw=raw), "fp16") for raw in (False, True)
+            )
+            engines = [open_engine(model, name, EngineOptions()) for name in engine_names]
+            for size in SIZES:
+                frames = list(next(mosaics(model.probes, [Case(4, size)])))
+                pytorch = gpu_peers.compiled_pytorch(checkpoint, size)
+                for engine in engines:
+                    label = {"model": str(architecture), "weights": weights, "size": str(size)}
+                    rows.append(label | _race(engine, model, raw, pytorch, frames))
+                    print(json.dumps(rows[-1]), flush=True)
+    return rows
+
+
+def _race(
+    engine: Any, model: ModelFile, raw: ModelFile, pytorch: gpu_peers.Script, frames: list[Pixels]
+) -> dict[str, Any]:
+    size, segment = Size(*frames[0].shape[:2]), Segmenter(engine)
+    scripts = {
+        "fcnkit": lambda frame: segment(frame).mask,
+        "stock": gpu_peers.stock(engine.name, raw, size),
+        "careful": gpu_peers.careful(engine.name, raw, size),
+        "pytorch": pytorch,
+    }
+    for peer in PEERS:
+        agreement = np.mean(scripts[peer](frames[0]) == segment(frames[0]).mask)
+        if agreement < 0.99:
+            raise SystemExit(f"{peer} agrees on only {agreement:.1%} of pixels; the race is void")
+    scripts["fcnkit_bgr"] = lambda frame: segment(frame, channels="bgr").mask
+
+    def stream() -> None:
+        for result in segment.stream(frames[n % len(frames)] for n in range(BURST)):
+            result.mask  # noqa: B018
+
+    single = {name: partial(script, frames[0]) for name, script in scripts.items()}
+    bursts = {
+        "stream": stream,
+        "engine_alone": partial(_engine_alone, engine, size),
+        "head_alone": _head_alone(engine.name, model, size),
+    }
+    ms = {name: each.p50_ms for name, each in race(single, 5, 0.03, 2).items()}
+    ms |= {name: each.p50_ms / BURST for name, each in race(bursts, 3, 0).items()}
+    return {
+        "engine": engine.name,
+        "ms": {name: round(value, 3) for name, value in ms.items()},
+        "times_faster_than": {peer: round(ms[peer] / ms["fcnkit"], 2) for peer in PEERS},
+        "stream_share_of_engine_rate": round(ms["engine_alone"] / ms["stream"], 2),
+    }
+
+
+def _engine_alone(engine: GpuEngine, size: Size) -> None:
+    """The network's CUDA graph, back to back, with no copy at all."""
+    graph, compute = engine.pipeline.launcher.graphs[mask_shapes(1, size)], engine.pipeline.compute
+    for _ in range(BURST):
+        compute.replay(graph)
+    compute.wait()
+
+
+def _head_alone(library: str, model: ModelFile, size: Size) -> gpu_peers.Launch:
+    assert model.head
+    graph = gpu_graph(model, library)
+    shape = (1, model.head.classes, *(side // model.head.stride for side in size.padded()))
+    scores = tensor_info(head_input(model), TensorProto.FLOAT16, shape)
+    head = assemble(graph, graph.graph.node, inputs=[scores])
+    source = torch.randn(shape, dtype=torch.half, device="cuda")
+    target = torch.empty((1, *size.padded()), dtype=torch.uint8, device="cuda")
+    launch = gpu_peers.as_cuda_graph(gpu_peers.LIBRARIES[library](head, source, target))
+
+    def burst() -> None:
+        for _ in range(BURST):
+            launch()
+        torch.cuda.current_stream().synchronize()
+
+    burst.tensors = source, target  # type: ignore[attr-defined]  (the graph holds only addresses)
+    return burst
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engines", nargs="+", choices=list(gpu_peers.LIBRARIES))
+    race_gpu(parser.parse_args().engines)

@@ -1,0 +1,29 @@
+"""The models that the races run."""
+
+from pathlib import Path
+
+import torch
+
+from fcnkit.export.pipeline import convert
+from fcnkit.models import FCN, Architecture, Checkpoint
+from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.spec import ModelSpec
+from fcnkit.runtime.voc import VOC_CLASSES
+
+TRAINED = Path(__file__).parent.parent / "trained"
+
+
+def checkpoint_for(architecture: Architecture) -> tuple[Checkpoint, str]:
+    """From `make models` if that trains this network, else untrained; and which it is."""
+    for path in sorted(TRAINED.glob("*.pt")):
+        checkpoint = Checkpoint.load(path)
+        if checkpoint.model.architecture == architecture:
+            return checkpoint, "trained"
+    torch.manual_seed(0)
+    untrained = FCN(architecture, len(VOC_CLASSES)).eval()
+    return Checkpoint(untrained, ModelSpec(VOC_CLASSES)), "untrained"
+
+
+def as_onnx(checkpoint: Checkpoint, *, raw: bool) -> ModelFile:
+    name = str(checkpoint.model.architecture)
+    return convert(checkpoint.model, checkpoint.spec, name, raw=raw)[0]

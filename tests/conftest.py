@@ -1,0 +1,61 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from fcnkit.data.shapes import draw_shapes
+from fcnkit.export import export
+from fcnkit.models import Architecture
+from fcnkit.runtime.gpu import device
+from fcnkit.runtime.sizes import Size
+from fcnkit.workflows.tiny_model import tiny_model
+from tests.helpers import lively_checkpoint, skip_with_a_gpu
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["FCNKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "fcn8s.pt"
+    lively_checkpoint(Architecture()).save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint):
+    return export(checkpoint).path
+
+
+@pytest.fixture(scope="session")
+def exported_raw(checkpoint):
+    return export(checkpoint, raw=True).path
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tiny") / "tiny.onnx"
+    tiny_model().save(path)
+    return path
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    draw_shapes(tmp_path / "shapes", {"train": 6, "val": 3}, Size(70, 90))
+    return tmp_path / "shapes"
+
+
+@pytest.fixture
+def simulated_cuda(monkeypatch):
+    skip_with_a_gpu()  # the real bindings must never be given simulated addresses
+    pytest.importorskip("cuda.bindings")
+    from tests.simulated_gpu import SimulatedRuntime
+
+    runtime = SimulatedRuntime()
+    monkeypatch.setattr(device, "cuda_runtime", lambda extra: runtime)
+    return runtime

@@ -1,0 +1,104 @@
+"""Models, files and commands that several test files use."""
+
+import contextlib
+import io
+import json
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from onnx import numpy_helper
+
+from fcnkit import FcnkitError, ModelSpec
+from fcnkit.cli import main
+from fcnkit.models import FCN, Checkpoint
+from fcnkit.runtime.engines.choose import require_engine
+from fcnkit.runtime.model_file import ModelFile
+
+CHECKOUT = Path(__file__).parent.parent
+CLASSES = ("background", "road", "car", "tree", "crack")
+GPU_ENGINES = [pytest.param(name, marks=pytest.mark.gpu) for name in ("trt", "cuda")]
+
+
+def real_data(name):
+    folder = Path(os.environ.get("FCNKIT_TEST_DATA", CHECKOUT.parent / "shared/data")) / name
+    if not folder.exists():
+        pytest.skip(f"{folder} is absent; set FCNKIT_TEST_DATA")
+    return folder
+
+
+def skip_without(engine):
+    try:
+        require_engine(engine)
+    except FcnkitError as error:
+        pytest.skip(str(error))
+
+
+def skip_with_a_gpu():
+    if torch.cuda.is_available():
+        pytest.skip("this tests a machine with no GPU")
+
+
+def lively_checkpoint(architecture, seed=0):
+    """Untrained, but with no weight left at a value that would hide a fault: 0, 1 or symmetric."""
+    torch.manual_seed(seed)
+    model = FCN(architecture, len(CLASSES))
+    with torch.no_grad():
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = None
+                layer.weight.uniform_(0.5, 1)
+                layer.bias.normal_(0, 0.1)
+            elif isinstance(layer, torch.nn.ConvTranspose2d):
+                layer.weight += 0.03 * torch.randn_like(layer.weight)
+        for skip in model.skips:
+            skip.reset_parameters()
+        model.train()(torch.nn.functional.interpolate(torch.randn(4, 3, 8, 8), (64, 64)))
+    return Checkpoint(model.eval(), ModelSpec(CLASSES))
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def fcnkit(*arguments, status=0):
+    """Run a command in this process, and check its exit status."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as stop,
+    ):
+        main([str(argument) for argument in arguments])
+    outcome = Outcome(stop.value.code, out.getvalue(), err.getvalue())
+    assert outcome.status == status, outcome
+    return outcome
+
+
+def edited(source, target, edit=None, **spec_changes):
+    """Save a copy of a model file with its graph or its spec changed."""
+    model = ModelFile.load(source)
+    if edit:
+        edit(model.onnx.graph)
+    replace(model, spec=replace(model.spec, **spec_changes)).save(target)
+    return target
+
+
+def change_constant(graph, name, change):
+    tensor = next(each for each in graph.initializer if each.name == name)
+    value = numpy_helper.to_array(tensor)
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(value.copy()), value.dtype), name))
+
+
+def nodes(graph, op_type):
+    return [node for node in graph.node if node.op_type == op_type]

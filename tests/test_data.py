@@ -1,0 +1,129 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fcnkit import InputError
+from fcnkit.data.dataset import DataOptions, Dataset
+from fcnkit.data.lists import parse_classes
+from fcnkit.runtime.segmentation import palette_image
+from fcnkit.runtime.voc import VOC_CLASSES, VOC_COLOURS
+from tests.helpers import fcnkit, real_data
+
+LABELS = np.tile(np.uint8([0, 1, 2, 3, 255, 0]), (70, 15))
+FORMS = {
+    "palette": palette_image(LABELS, VOC_COLOURS[:4]),
+    "grey": Image.fromarray(LABELS),
+    "16-bit": Image.fromarray(LABELS.astype(np.uint16)),
+    "rgb": palette_image(LABELS, VOC_COLOURS[:4]).convert("RGB"),
+    "rgba": palette_image(LABELS, VOC_COLOURS[:4]).convert("RGBA"),
+}
+
+
+def first_mask(folder):
+    return folder / "SegmentationClass/train000.png"
+
+
+def training_split(folder, **options):
+    return Dataset(folder, DataOptions(**options)).split("train")
+
+
+def test_voc_colours_are_the_published_ones():
+    assert [VOC_COLOURS[label] for label in (1, 15, 20, 255)] == [
+        (128, 0, 0), (192, 128, 128), (0, 64, 128), (224, 224, 192),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_mask_form_gives_the_same_labels(shapes, form):
+    FORMS[form].save(first_mask(shapes))
+    assert np.array_equal(training_split(shapes)[0][1], LABELS)
+
+
+def test_ignore_index_becomes_void(shapes):
+    Image.fromarray(np.minimum(LABELS, 9)).save(first_mask(shapes))
+    assert np.array_equal(training_split(shapes, ignore_index=9)[0][1], LABELS)
+
+
+def test_lists_as_people_save_them(shapes):
+    (shapes / "ImageSets/Segmentation/train.txt").write_bytes(
+        b"\xef\xbb\xbftrain001 \r\n\r\n  train000\t\r\n"
+    )
+    (shapes / "class_names.txt").write_bytes("\ufeffsol \r\n\r\ncafé\r\n a b\r\nd".encode())
+    (shapes / "JPEGImages/train001.jpg").rename(shapes / "JPEGImages/train001.JPG")
+    (shapes / "JPEGImages/._train001.jpg").write_text("junk")
+    dataset = Dataset(shapes, DataOptions())
+    assert [pair.image.name for pair in dataset.split("train").pairs] == [
+        "train001.JPG",
+        "train000.jpg",
+    ]
+    assert dataset.stated_classes == ("sol", "café", "a b", "d")
+
+
+def turned(path):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    Image.open(path).save(path, exif=exif)
+
+
+SPOILERS = {
+    r"colour \(1, 2, 3\)": lambda mask: Image.new("RGB", (90, 70), (1, 2, 3)).save(mask),
+    "class id 7": lambda mask: Image.new("L", (90, 70), 7).save(mask),
+    "value 300": lambda mask: Image.new("I;16", (90, 70), 300).save(mask),
+    "its image's size": lambda mask: Image.new("L", (70, 90)).save(mask),
+    "JPEG": lambda mask: Image.new("L", (90, 70)).save(mask, "JPEG"),
+    "one palette": lambda mask: palette_image(LABELS, VOC_COLOURS[:4][::-1]).save(mask),
+    "EXIF orientation 3": lambda mask: turned(mask.parent.parent / "JPEGImages/train000.jpg"),
+    "no picture of that name": lambda mask: mask.unlink(),
+    "share a name": lambda mask: shutil.copy(mask, mask.with_suffix(".bmp")),
+    "whole copy": lambda mask: mask.write_bytes(mask.read_bytes()[:-80]),
+}
+
+
+@pytest.mark.parametrize("cause", SPOILERS)
+def test_a_doubtful_mask_stops_with_its_cause_and_name(shapes, cause):
+    SPOILERS[cause](first_mask(shapes))
+    with pytest.raises(InputError, match=cause) as refusal:
+        training_split(shapes).check_fits(4)
+    assert "train000" in str(refusal.value)
+
+
+def test_objects_marked_255_are_not_silently_ignored(shapes):
+    for path in (shapes / "SegmentationClass").iterdir():
+        Image.fromarray((np.asarray(Image.open(path)) > 0) * np.uint8(255)).save(path)
+    assert (
+        "255 is read as unlabelled" in fcnkit("train", shapes, "-o", shapes / "m.pt", status=2).err
+    )
+
+
+def test_unnamed_classes_are_numbered_not_given_vocs_names(shapes):
+    (shapes / "class_names.txt").unlink()
+    dataset = Dataset(shapes, DataOptions())
+    assert dataset.class_names([dataset.split("train")]) == (
+        "background",
+        "class1",
+        "class2",
+        "class3",
+    )
+
+
+def test_the_classes_option(shapes):
+    assert parse_classes("4") == 4
+    assert parse_classes("sky, sea") == ("sky", "sea")
+    assert parse_classes(str(shapes / "class_names.txt"))[1] == "disc"
+    for bad, rule in (
+        ("256", "2 to 255"),
+        ("a,a", "twice"),
+        ("a,,b", "empty"),
+        ("x.txt", "a file"),
+    ):
+        with pytest.raises(InputError, match=rule):
+            parse_classes(bad)
+
+
+def test_real_voc():
+    dataset = Dataset(real_data("voc-subset"), DataOptions())
+    split = dataset.split("val")
+    assert (len(split), sorted(split.labels)) == (161, list(range(21)))
+    assert dataset.class_names([split]) == VOC_CLASSES

@@ -1,0 +1,102 @@
+"""What only a real GPU can show. `make gpu-check` runs these."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from fcnkit import Segmenter
+from fcnkit.data.shapes import draw_shapes
+from fcnkit.export.pipeline import convert
+from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
+from fcnkit.models.fcn import ARCHITECTURES
+from fcnkit.models.reference import numpy_scores
+from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.engines.choose import open_engine
+from fcnkit.runtime.sizes import Size
+from fcnkit.workflows.engine_checks import expect_right
+from fcnkit.workflows.tiny_model import noise
+from tests.helpers import fcnkit, lively_checkpoint, skip_without
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["trt", "cuda"])
+def name(request):
+    skip_without(request.param)
+    return request.param
+
+
+@pytest.fixture
+def engine(name, tiny):
+    with open_engine(tiny, name, EngineOptions()) as opened:
+        yield opened
+
+
+def skip_without_cuda_in_torch():
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch finds no GPU")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES, ids=str)
+def test_parity(name, architecture):
+    checkpoint = lively_checkpoint(architecture)
+    model, _ = convert(checkpoint.model, checkpoint.spec, "x.onnx", raw=False)
+    engines = [open_engine(model, name, EngineOptions(precision=p)) for p in ("fp32", "fp16")]
+    batches = mosaics(model.probes, [*CASES, *[MEDIUM] * 3])  # the last one is a CUDA graph
+    reference = partial(numpy_scores, checkpoint.model, checkpoint.spec)
+    assert [parity.faults for parity in compare(engines, reference, batches)] == [[], []]
+    assert all(engine.pipeline.launcher.graphs for engine in engines)
+
+
+def test_commands(name, exported, exported_raw, checkpoint):
+    raw = fcnkit("verify", exported_raw, "--engine", name, "--reference", checkpoint, "--json").json
+    assert raw["score_error"] is not None
+    rows = fcnkit("bench", exported, "--engine", name, "--seconds", 0.1, "--json").json["results"]
+    assert [row["precision"] for row in rows if row["engine"] == name] == ["fp32", "fp16"]
+
+
+def test_an_engine_file_whose_profile_leaves_out_the_probes(exported, checkpoint, tmp_path):
+    skip_without("trt")
+    path, sizes = tmp_path / "m.engine", ["--min-size", "300x400", "--max-size", "320x480"]
+    built = fcnkit("build", exported, "--engine", "trt", "-o", path, *sizes, "--max-batch", 2)
+    assert "the probes pass" in built.out
+    assert fcnkit("verify", path, "--reference", checkpoint, "--json").json["passed"]
+
+
+def test_torch_frames_that_are_still_being_written(engine):
+    skip_without_cuda_in_torch()
+    frames, segment = [noise((301, 403), seed) for seed in range(12)], Segmenter(engine)
+    sources, results = torch.from_numpy(np.stack(frames)).cuda(), []
+    buffer, busy = torch.zeros_like(sources[0]), torch.rand(4096, 4096, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for source in sources:
+            busy @ busy  # so that the copy has not begun when the frame is handed over
+            results.append(segment(buffer.copy_(source)))
+    masks = [torch.from_dlpack(result.device_mask) for result in results]
+    expect_right(engine, frames, results)
+    expected = [result.mask for result in results]
+    del results
+    engine.close()
+    assert all(mask.is_cuda for mask in masks)
+    assert np.array_equal(torch.stack(masks).cpu(), expected)
+
+
+def test_cupy_frames(engine):
+    cupy = pytest.importorskip("cupy")
+    frame = noise((90, 120), 0)
+    crop = cupy.asarray(frame[..., ::-1].copy())[5:60, 7:90]
+    interface_only = type("Frame", (), {"__cuda_array_interface__": crop.__cuda_array_interface__})
+    results = [Segmenter(engine, channels="bgr")(each) for each in (crop, interface_only())]
+    expect_right(engine, [frame[5:60, 7:90]] * 2, results)
+    assert np.array_equal(cupy.asarray(results[0].device_mask).get(), results[0].mask)
+
+
+def test_training(tmp_path):
+    skip_without_cuda_in_torch()
+    draw_shapes(tmp_path, {"train": 64, "val": 8}, Size(96, 128))
+    arguments = ["-o", tmp_path / "m.pt", "--no-pretrained", "--crop", "96x128", "--epochs", 10]
+    assert "on cuda" in fcnkit("train", tmp_path, *arguments).err
+    assert fcnkit("eval", tmp_path / "m.pt", tmp_path, "--json").json["miou"] > 0.6
