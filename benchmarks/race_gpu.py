@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import TensorProto
 
 from benchmarks import gpu_peers
 from benchmarks.weights import as_onnx, checkpoint_for
@@ -18,8 +17,8 @@ from fcnkit.models import Architecture
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.gpu.engine import GpuEngine, mask_shapes
-from fcnkit.runtime.gpu.graph import gpu_graph, head_input
-from fcnkit.runtime.graph.edit import assemble, tensor_info
+from fcnkit.runtime.gpu.graph import gpu_graph
+from fcnkit.runtime.graph.edit import assemble
 from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.model_file import ModelFile
@@ -98,18 +97,16 @@ def _head_alone(library: str, model: ModelFile, size: Size) -> gpu_peers.Launch:
     assert model.head
     graph = gpu_graph(model, library)
     shape = (1, model.head.classes, *(side // model.head.stride for side in size.padded()))
-    scores = tensor_info(head_input(model), TensorProto.FLOAT16, shape)
-    head = assemble(graph, graph.graph.node, inputs=[scores])
+    head = assemble(graph, graph.graph.node, inputs=[model.head.scores_info()])
     source = torch.randn(shape, dtype=torch.half, device="cuda")
     target = torch.empty((1, *size.padded()), dtype=torch.uint8, device="cuda")
     launch = gpu_peers.as_cuda_graph(gpu_peers.LIBRARIES[library](head, source, target))
 
-    def burst() -> None:
+    def burst(keep_alive: object = (source, target)) -> None:
         for _ in range(BURST):
             launch()
         torch.cuda.current_stream().synchronize()
 
-    burst.tensors = source, target  # type: ignore[attr-defined]  (the graph holds only addresses)
     return burst
 
 

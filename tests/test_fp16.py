@@ -36,7 +36,7 @@ def test_export_writes_half_precision(checkpoint, exported):
     path = checkpoint.with_name("fcn8s.fp16.onnx")
     model = ModelFile.load(path)
     assert set(convolution_types(model)) == {TensorProto.FLOAT16}
-    assert model.head
+    assert model.head.dtype is np.float16
     assert path.stat().st_size < 0.55 * exported.stat().st_size
     assert fcnkit("verify", path, "--json").json["precision"] == "fp16"
     with pytest.raises(InputError, match="cannot become fp32"):

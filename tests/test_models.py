@@ -42,7 +42,7 @@ def test_parity_on_the_cpu(forms):
     assert default.head, "the fast head was declined"
     engines = [CpuEngine(default), CpuEngine(default, as_written=True), CpuEngine(raw)]
     reference = partial(numpy_scores, checkpoint.model, checkpoint.spec)
-    parities = compare(engines, reference, mosaics(default.probes, CASES))
+    parities = compare(engines, reference, [default.probes.images, *mosaics(default.probes, CASES)])
     assert [parity.faults for parity in parities] == [[], [], []]
     assert parities[2].score_error is not None
 

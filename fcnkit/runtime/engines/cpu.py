@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from fcnkit.runtime.engines.base import (
     Engine,
@@ -13,7 +12,7 @@ from fcnkit.runtime.engines.base import (
     own_rgb,
 )
 from fcnkit.runtime.engines.cpu_head import BilinearHead
-from fcnkit.runtime.graph.edit import IMAGE, assemble, tensor_info
+from fcnkit.runtime.graph.edit import IMAGE, assemble
 from fcnkit.runtime.images import Floats, Pixels, pad
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import onnxruntime, open_session, translated_errors
@@ -29,8 +28,7 @@ class CpuEngine(Engine):
         graph, head = model.onnx, None if as_written else model.head
         self._head = BilinearHead(head.stride) if head and head.kernel is None else None
         if head and self._head:
-            scores = tensor_info(head.scores, TensorProto.FLOAT, [None, head.classes, None, None])
-            graph = assemble(graph, graph.graph.node, outputs=[scores])
+            graph = assemble(graph, graph.graph.node, outputs=[head.scores_info()])
         self._session = open_session(graph.SerializeToString(), model.name)
 
     def close(self) -> None:
@@ -42,7 +40,7 @@ class CpuEngine(Engine):
         masks = self._run(pad(rgb))
         if self._head:
             check_finite(masks)
-            masks = self._head(masks)
+            masks = self._head(masks.astype(np.float32, copy=False))
         return FinishedRun(np.ascontiguousarray(masks[:, : rgb.shape[1], : rgb.shape[2]]), rgb)
 
     def _logits(self, normalised: Floats) -> Floats:

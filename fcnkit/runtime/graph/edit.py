@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 IMAGE, MASK, LOGITS = "image", "mask", "logits"
+HALF_SUFFIX = "/half"  # ends the name of a tensor's half-precision twin
 OPSET = 18  # runs on the widest range of ONNX Runtime's CUDA releases, and on TensorRT 10
 IR_VERSION = 9  # the onnx package's own default is too new for a slightly older ONNX Runtime
 

@@ -2,7 +2,7 @@
 
 It costs rounding: about one part in a thousand after each node. A node stays in fp32 if any tensor
 that it reads or writes could overflow, or is so small that it would lose its digits. The graph's
-input and output keep their types, and a known head stays as it is, so engines still recognise it.
+input and output keep their types. A known head changes as a whole, so engines still recognise it.
 """
 
 from dataclasses import replace
@@ -11,7 +11,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from fcnkit.runtime.errors import InputError, check_choice
-from fcnkit.runtime.graph.edit import MASK, Writer, assemble, nodes_between, rewired
+from fcnkit.runtime.graph.edit import HALF_SUFFIX, MASK, Writer, assemble, nodes_between, rewired
+from fcnkit.runtime.graph.head import write_head
 from fcnkit.runtime.graph.ranges import float_tensors, peaks
 from fcnkit.runtime.model_file import RANGES_KEY, ModelFile
 from fcnkit.runtime.spec import PRECISIONS
@@ -37,11 +38,14 @@ def at_precision(model: ModelFile, precision: str | None) -> ModelFile:
             f"{model.name} is {model.spec.precision}, and cannot become {precision}; "
             "use the fp32 export"
         )
+    graph, head_input = _to_half(model)
     records = {key: value for key, value in model.records.items() if key != RANGES_KEY}
-    return ModelFile(model.name, _to_half(model), replace(model.spec, precision="fp16"), records)
+    spec = replace(model.spec, precision="fp16", head_input=head_input)
+    return ModelFile(model.name, graph, spec, records)
 
 
-def _to_half(model: ModelFile) -> ModelProto:
+def _to_half(model: ModelFile) -> tuple[ModelProto, str | None]:
+    """The new graph, and the tensor that its head now reads."""
     graph, floats = model.onnx.graph, float_tensors(model.onnx)
     constants = {
         each.name: numpy_helper.to_array(each) for each in graph.initializer if each.name in floats
@@ -50,29 +54,37 @@ def _to_half(model: ModelFile) -> ModelProto:
     safe = {name for name, peak in largest.items() if peak == 0 or SMALLEST <= peak <= LARGEST}
     head = nodes_between(graph.node, [model.head.scores], [MASK]) if model.head else []
     in_head = {node.output[0] for node in head}
+    head_data = {name for node in head for name in node.input if name in floats}
 
     writer = Writer("fp16")
     halves: dict[str, str] = {}  # an fp32 tensor's name, to that of its half-precision twin
 
     def half_of(name: str) -> str:
         if name not in halves and name in constants:
-            halves[name] = writer.constant(constants[name], np.float16, f"{name}/half")
+            halves[name] = writer.constant(constants[name], np.float16, name + HALF_SUFFIX)
         elif name not in halves:
             halves[name] = writer.op("Cast", name, to=TensorProto.FLOAT16)
         return halves[name]
 
-    for node in graph.node:
+    for node in (node for node in graph.node if node.output[0] not in in_head):
         data = [name for name in node.input[: _DATA_INPUTS.get(node.op_type, 0)] if name in floats]
         result = node.output[0]
-        if node.op_type in _DATA_INPUTS and result not in in_head and safe >= {*data, result}:
-            halves[result] = f"{result}/half"
+        if node.op_type in _DATA_INPUTS and safe >= {*data, result}:
+            halves[result] = result + HALF_SUFFIX
             twin = _half_twin(node, {name: half_of(name) for name in data}, halves[result])
             writer.nodes.append(twin)
             # Dropped again by `assemble` wherever no fp32 node reads it.
             writer.op("Cast", halves[result], to=TensorProto.FLOAT, output=result)
         else:
             writer.nodes.append(node)
-    return assemble(model.onnx, writer.nodes, writer.constants)
+
+    head_input = model.spec.head_input
+    if model.head and model.head.scores in halves and head_data <= safe:
+        head_input = halves[model.head.scores]
+        half_head = write_head(replace(model.head, scores=head_input, dtype=np.float16))
+        head = half_head.nodes
+        writer.constants += half_head.constants
+    return assemble(model.onnx, [*writer.nodes, *head], writer.constants), head_input
 
 
 def _half_twin(node: NodeProto, inputs: dict[str, str], output: str) -> NodeProto:
@@ -98,7 +110,7 @@ def rounded_like_a_gpu(model: ModelFile) -> ModelFile:
             is_half = node.attribute[0].i == TensorProto.FLOAT16
             twin.attribute[0].i = TensorProto.FLOAT if is_half else node.attribute[0].i
         else:
-            is_half = not halves.isdisjoint(node.input)
+            is_half = node.op_type != "ArgMax" and not halves.isdisjoint(node.input)
         writer.nodes.append(twin)
         if is_half:
             halves.add(node.output[0])
@@ -107,4 +119,5 @@ def rounded_like_a_gpu(model: ModelFile) -> ModelFile:
             # ONNX Runtime removes a pair of casts that touch, so a no-op keeps them apart.
             rounded = writer.op("Transpose", writer.op("Transpose", rounded))
             writer.op("Cast", rounded, to=TensorProto.FLOAT, output=node.output[0])
-    return replace(model, onnx=assemble(model.onnx, writer.nodes, writer.constants))
+    rounding = assemble(model.onnx, writer.nodes, writer.constants)
+    return replace(model, onnx=rounding, spec=replace(model.spec, head_input=None))

@@ -13,9 +13,16 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from fcnkit.runtime.graph.edit import MASK, Writer, constant_value, nodes_between
+from fcnkit.runtime.graph.edit import (
+    HALF_SUFFIX,
+    MASK,
+    Writer,
+    constant_value,
+    nodes_between,
+    tensor_info,
+)
 from fcnkit.runtime.images import Floats
 from fcnkit.runtime.spec import ModelSpec
 
@@ -33,6 +40,11 @@ class Head:
     stride: int
     kernel: Floats | None = None  # rows: corner, class in. Columns: row, column, class out.
     bias: Floats | None = None
+    dtype: type[np.floating] = np.float32  # of the scores, and so of the arithmetic
+
+    def scores_info(self) -> ValueInfoProto:
+        element = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
+        return tensor_info(self.scores, element, [None, self.classes, None, None])
 
 
 def write_head(head: Head) -> Writer:
@@ -42,11 +54,11 @@ def write_head(head: Head) -> Writer:
         labels = write_argmax(graph, write_resize(graph, head.scores, head.stride), axis=1)
     else:
         cells = write_neighbourhoods(graph, head.scores)
-        scores = graph.op("MatMul", cells, graph.constant(head.kernel, np.float32, _KERNEL))
+        scores = graph.op("MatMul", cells, graph.constant(head.kernel, head.dtype, _KERNEL))
         shape = graph.constant([0, 0, 0, head.stride**2, head.classes])
         scores = graph.op("Reshape", scores, shape)
         if head.bias is not None:
-            scores = graph.op("Add", scores, graph.constant(head.bias, np.float32, _BIAS))
+            scores = graph.op("Add", scores, graph.constant(head.bias, head.dtype, _BIAS))
         labels = graph.op("Transpose", write_argmax(graph, scores, axis=4), perm=[0, 3, 1, 2])
         labels = write_cells_to_image(graph, labels, head.stride)
     graph.op("Cast", labels, to=TensorProto.UINT8, output=MASK)
@@ -103,7 +115,8 @@ def find_head(model: ModelProto, spec: ModelSpec) -> Head | None:
         stride = int(scales[3])
     else:
         return None
-    head = Head(spec.head_input, classes, stride, kernel, constant_value(model, _BIAS))
+    dtype = np.float16 if spec.head_input.endswith(HALF_SUFFIX) else np.float32
+    head = Head(spec.head_input, classes, stride, kernel, constant_value(model, _BIAS), dtype)
     expected = write_head(head)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     same = (
