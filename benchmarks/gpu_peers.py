@@ -30,6 +30,7 @@ def on_tensorrt(graph: ModelProto, source: torch.Tensor, target: torch.Tensor) -
     network.get_input(0).shape = tuple(source.shape)
     config = builder.create_builder_config()
     if trt.is_rtx:
+        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)
         config.num_compute_capabilities = 1
         config.set_compute_capability(api.ComputeCapability.CURRENT, 0)
     plan = trt.check(builder.build_serialized_network(network, config), "build")
@@ -50,7 +51,7 @@ def on_onnxruntime(graph: ModelProto, source: torch.Tensor, target: torch.Tensor
     provider = (PROVIDER, {"user_compute_stream": stream, "prefer_nhwc": 1})
     session = library.InferenceSession(graph.SerializeToString(), options, [provider])
     if session.get_providers()[0] != PROVIDER:
-        raise SystemExit("ONNX Runtime fell back to the CPU; the race is void")
+        raise RuntimeError("ONNX Runtime fell back to the CPU; the race is void")
     binding = session.io_binding()
     for bind, end, tensor in (
         (binding.bind_input, graph.graph.input[0], source),

@@ -1,16 +1,20 @@
 """fcnkit's GPU engines against their peers: fp16, host image in to host mask out."""
 
 import argparse
+import itertools
 import json
-from functools import partial
+import sys
+import traceback
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks import gpu_peers
-from benchmarks.weights import as_onnx, checkpoint_for
+from benchmarks.weights import checkpoint_for
 from fcnkit import Segmenter
+from fcnkit.export.convert import Converter
 from fcnkit.measure.latency import race
 from fcnkit.measure.parity import Case, mosaics
 from fcnkit.models import Architecture
@@ -27,26 +31,29 @@ from fcnkit.runtime.sizes import Size
 MODELS = (Architecture(model="fcn8s"), Architecture(model="fcn32s", upsample="learned"))
 SIZES = (Size(320, 480), Size(1080, 1920))
 BURST = 100  # frames in each timed call, for the rows that give a rate
-PEERS = ("stock", "careful", "pytorch")
+PEERS = {"stock": 3.0, "careful": 2.0, "pytorch": 1.0}  # and how many times faster we aim to be
+STREAM_TARGET = 0.9
 
 
-def race_gpu(engine_names: list[str]) -> list[dict[str, Any]]:
-    rows = []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for architecture in MODELS:
-            checkpoint, weights = checkpoint_for(architecture)
-            model, raw = (
-                at_precision(as_onnx(checkpoint, raw=raw), "fp16") for raw in (False, True)
-            )
-            engines = [open_engine(model, name, EngineOptions()) for name in engine_names]
-            for size in SIZES:
-                frames = list(next(mosaics(model.probes, [Case(4, size)])))
-                pytorch = gpu_peers.compiled_pytorch(checkpoint, size)
-                for engine in engines:
-                    label = {"model": str(architecture), "weights": weights, "size": str(size)}
-                    rows.append(label | _race(engine, model, raw, pytorch, frames))
-                    print(json.dumps(rows[-1]), flush=True)
-    return rows
+def race_gpu(engine_names: list[str]) -> bool:
+    """Print one line of JSON for each row. A row that fails does not stop the others."""
+    whole = True
+    for architecture in MODELS:
+        checkpoint, weights = checkpoint_for(architecture)
+        converter = Converter(checkpoint.model, checkpoint.spec)
+        model, raw = (at_precision(converter.in_float(raw=raw), "fp16") for raw in (False, True))
+        engines = [open_engine(model, name, EngineOptions()) for name in engine_names]
+        pytorch = cache(partial(gpu_peers.compiled_pytorch, checkpoint))
+        for size, engine in itertools.product(SIZES, engines):
+            row = {"model": str(architecture), "weights": weights, "size": str(size)}
+            frames = list(next(mosaics(model.probes, [Case(4, size)])))
+            try:
+                row |= _race(engine, model, raw, pytorch(size), frames)
+            except Exception as error:
+                traceback.print_exc()
+                row, whole = row | {"engine": engine.name, "error": repr(error)[:500]}, False
+            print(json.dumps(row), flush=True)
+    return whole
 
 
 def _race(
@@ -62,7 +69,7 @@ def _race(
     for peer in PEERS:
         agreement = np.mean(scripts[peer](frames[0]) == segment(frames[0]).mask)
         if agreement < 0.99:
-            raise SystemExit(f"{peer} agrees on only {agreement:.1%} of pixels; the race is void")
+            raise RuntimeError(f"{peer} agrees on only {agreement:.1%} of pixels; the race is void")
     scripts["fcnkit_bgr"] = lambda frame: segment(frame, channels="bgr").mask
 
     def stream() -> None:
@@ -77,11 +84,14 @@ def _race(
     }
     ms = {name: each.p50_ms for name, each in race(single, 5, 0.03, 2).items()}
     ms |= {name: each.p50_ms / BURST for name, each in race(bursts, 3, 0).items()}
+    ratios = {peer: ms[peer] / ms["fcnkit"] for peer in PEERS}
+    ratios["stream"] = ms["engine_alone"] / ms["stream"]
+    targets = PEERS | {"stream": STREAM_TARGET}
     return {
         "engine": engine.name,
         "ms": {name: round(value, 3) for name, value in ms.items()},
-        "times_faster_than": {peer: round(ms[peer] / ms["fcnkit"], 2) for peer in PEERS},
-        "stream_share_of_engine_rate": round(ms["engine_alone"] / ms["stream"], 2),
+        "ratios": {name: round(ratio, 2) for name, ratio in ratios.items()},
+        "targets_missed": [name for name, ratio in ratios.items() if ratio < targets[name]],
     }
 
 
@@ -95,7 +105,7 @@ def _engine_alone(engine: GpuEngine, size: Size) -> None:
 
 def _head_alone(library: str, model: ModelFile, size: Size) -> gpu_peers.Launch:
     assert model.head
-    graph = gpu_graph(model, library)
+    graph = gpu_graph(model)
     shape = (1, model.head.classes, *(side // model.head.stride for side in size.padded()))
     head = assemble(graph, graph.graph.node, inputs=[model.head.scores_info()])
     source = torch.randn(shape, dtype=torch.half, device="cuda")
@@ -113,4 +123,5 @@ def _head_alone(library: str, model: ModelFile, size: Size) -> gpu_peers.Launch:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="+", choices=list(gpu_peers.LIBRARIES))
-    race_gpu(parser.parse_args().engines)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        sys.exit(0 if race_gpu(parser.parse_args().engines) else 1)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from fcnkit.export.pipeline import convert
+from fcnkit.export.convert import Converter
 from fcnkit.models import FCN, Architecture, Checkpoint
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.spec import ModelSpec
@@ -25,5 +25,4 @@ def checkpoint_for(architecture: Architecture) -> tuple[Checkpoint, str]:
 
 
 def as_onnx(checkpoint: Checkpoint, *, raw: bool) -> ModelFile:
-    name = str(checkpoint.model.architecture)
-    return convert(checkpoint.model, checkpoint.spec, name, raw=raw)[0]
+    return Converter(checkpoint.model, checkpoint.spec).in_float(raw=raw)

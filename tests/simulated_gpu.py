@@ -159,12 +159,12 @@ class SimulatedExecutor:
         self._stream.gpu.api.enqueue(self._stream.handle, work)
 
 
-def cpu_session(model, library="trt"):
-    return open_session(gpu_graph(model, library).SerializeToString(), model.name)
+def cpu_session(model):
+    return open_session(gpu_graph(model).SerializeToString(), model.name)
 
 
 class SimulatedEngine(GpuEngine):
     name, description = "simulated", "no real GPU"
 
-    def __init__(self, model, gpu, library="trt"):
-        super().__init__(model.spec, gpu, partial(SimulatedExecutor, cpu_session(model, library)))
+    def __init__(self, model, gpu):
+        super().__init__(model.spec, gpu, partial(SimulatedExecutor, cpu_session(model)))

@@ -207,3 +207,11 @@ def test_bad_options_and_empty_data(tiny, checkpoint, shapes, tmp_path):
         (["demo", "-o", shapes], "holds other files"),
     ):
         assert rule in fcnkit(*arguments, status=2).err
+
+
+def test_predict_never_replaces_true_masks(tiny, shapes):
+    truth = shapes / "SegmentationClass"
+    assert (
+        "may be a true mask"
+        in fcnkit("predict", tiny, shapes / "JPEGImages", "-o", truth, status=2).err
+    )

@@ -127,3 +127,11 @@ def test_real_voc():
     split = dataset.split("val")
     assert (len(split), sorted(split.labels)) == (161, list(range(21)))
     assert dataset.class_names([split]) == VOC_CLASSES
+
+
+def test_an_extra_first_line_never_shifts_the_names(tmp_path):
+    (tmp_path / "labels.txt").write_text("__ignore__\n_background_\ncat\n")
+    assert parse_classes(str(tmp_path / "labels.txt")) == ("_background_", "cat")
+    (tmp_path / "labels.txt").write_text("# classes\nbackground\ncat\n")
+    with pytest.raises(InputError, match="shift the ids"):
+        parse_classes(str(tmp_path / "labels.txt"))

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,9 +11,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fcnkit import CheckFailedError, InputError, ModelError, ModelSpec, Segmenter
-from fcnkit.export import export, pipeline
-from fcnkit.runtime.engines.cpu_head import BilinearHead
+from fcnkit.export import convert, export
+from fcnkit.export.passes.mask_output import cell_kernel
+from fcnkit.models.fcn import _upsampling
+from fcnkit.runtime.engines.cpu_head import CpuHead
 from fcnkit.runtime.graph.edit import sides
+from fcnkit.runtime.graph.head import Head
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import CHECKOUT, change_constant, fcnkit, nodes
@@ -66,8 +70,8 @@ def test_a_faulty_pass_leaves_the_old_file_in_place(tmp_path, monkeypatch):
         change_constant(model.graph, nodes(model.graph, "Sub")[0].input[1], lambda mean: mean + 9)
         return model
 
-    take_bytes = pipeline.take_bytes
-    monkeypatch.setattr(pipeline, "take_bytes", faulty)
+    take_bytes = convert.take_bytes
+    monkeypatch.setattr(convert, "take_bytes", faulty)
     (tmp_path / "m.onnx").write_text("old")
     with pytest.raises(CheckFailedError, match="was not written"):
         export(small_network(nn.Upsample(scale_factor=8)), SPEC, tmp_path / "m.onnx")
@@ -91,12 +95,21 @@ def test_misuse_is_refused(checkpoint):
 
 @given(
     st.sampled_from([2, 8, 32]),
-    st.tuples(st.integers(1, 2), st.integers(2, 30), st.integers(1, 6), st.integers(1, 6)),
+    st.tuples(st.integers(1, 2), st.integers(2, 12), st.integers(1, 6), st.integers(1, 6)),
     st.sampled_from([0, 2]),
+    st.sampled_from([None, 0, 0.01, 1]),
 )
-def test_working_on_boundary_cells_alone_is_exact(stride, shape, background):
-    scores = np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+def test_leaving_out_the_classes_that_cannot_win_is_exact(stride, shape, background, drift):
+    """`drift` is how far a learned kernel is from the bilinear one; None is fixed upsampling."""
+    torch.manual_seed(sum(shape))
+    scores, classes = torch.randn(shape), shape[1]
     scores[:, 0] += background  # so that many cells have one class
-    full = nn.functional.interpolate(torch.tensor(scores), scale_factor=stride, mode="bilinear")
-    chosen = full.gather(1, torch.tensor(BilinearHead(stride)(scores).copy())[:, None].long())
+    layer, head = _upsampling(classes, stride, drift is not None), Head("x", classes, stride)
+    if drift is not None:
+        layer.weight.data += drift * torch.randn_like(layer.weight)
+        layer.bias = nn.Parameter(torch.randn(classes))
+        kernel = cell_kernel(layer.weight.detach().numpy())
+        head = replace(head, kernel=kernel, bias=layer.bias.detach().numpy())
+    full = layer(scores)
+    chosen = full.gather(1, torch.tensor(CpuHead(head)(scores.numpy()).copy())[:, None].long())
     assert (full.amax(1, keepdim=True) - chosen).max() < 1e-5

@@ -99,3 +99,12 @@ def test_an_old_driver_and_a_wrong_device_number(simulated_cuda):
     simulated_cuda.cudaGetDeviceCount = lambda: (errors.cudaErrorInsufficientDriver, None)
     with pytest.raises(SetupError, match=r"CUDA 12\.6.*cuda-bindings<13"):
         Gpu(0)
+
+
+def test_a_graph_that_cannot_be_made_costs_only_speed(engine, simulated_cuda, caplog):
+    failure = simulated_cuda.cudaError_t.cudaErrorMemoryAllocation
+    simulated_cuda.cudaGraphInstantiate = lambda graph, flags: (failure, None)
+    simulated_cuda.cudaGetLastError = lambda: (failure,)
+    frames = [noise((40, 40), seed) for seed in range(6)]
+    expect_right(engine, frames, map(Segmenter(engine), frames))
+    assert caplog.text.count("without a CUDA graph") == 1

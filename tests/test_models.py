@@ -7,7 +7,7 @@ import pytest
 import torch
 from onnx import TensorProto, checker, shape_inference
 
-from fcnkit.export import pipeline
+from fcnkit.export.convert import Converter
 from fcnkit.measure.parity import CASES, compare, mosaics
 from fcnkit.models import FCN, Architecture
 from fcnkit.models.fcn import ARCHITECTURES
@@ -26,15 +26,8 @@ from tests.helpers import lively_checkpoint
 def forms(request):
     """A network's checkpoint, its default graph and its raw graph."""
     checkpoint = lively_checkpoint(request.param)
-    arguments = checkpoint.model, checkpoint.spec
-    with pytest.MonkeyPatch.context() as patch:
-        # The two slow steps are the same for both forms.
-        graph = pipeline.plain_graph(checkpoint.model, len(checkpoint.spec.classes))
-        probes = pipeline.make_probes(*arguments)
-        patch.setattr(pipeline, "plain_graph", lambda *_: graph)
-        patch.setattr(pipeline, "make_probes", lambda *_: probes)
-        models = [pipeline.convert(*arguments, "x.onnx", raw=raw)[0] for raw in (False, True)]
-    return checkpoint, *models
+    converter = Converter(checkpoint.model, checkpoint.spec)
+    return checkpoint, converter.in_float(), converter.in_float(raw=True)
 
 
 def test_parity_on_the_cpu(forms):
@@ -65,7 +58,7 @@ def test_graphs_keep_tensorrt_10s_rules(forms):
     for model in (forms[1], at_precision(forms[1], "fp16")):
         checker.check_model(model.onnx)
         assert tensorrt_10_violations(model.onnx) == []
-        assert tensorrt_10_violations(gpu_graph(model, "trt")) == []
+        assert tensorrt_10_violations(gpu_graph(model)) == []
 
 
 def tensorrt_10_violations(model):

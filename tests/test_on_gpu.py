@@ -8,7 +8,7 @@ import torch
 
 from fcnkit import Segmenter
 from fcnkit.data.shapes import draw_shapes
-from fcnkit.export.pipeline import convert
+from fcnkit.export.convert import Converter
 from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
 from fcnkit.models.fcn import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
@@ -42,7 +42,7 @@ def skip_without_cuda_in_torch():
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=str)
 def test_parity(name, architecture):
     checkpoint = lively_checkpoint(architecture)
-    model, _ = convert(checkpoint.model, checkpoint.spec, "x.onnx", raw=False)
+    model = Converter(checkpoint.model, checkpoint.spec).in_float()
     engines = [open_engine(model, name, EngineOptions(precision=p)) for p in ("fp32", "fp16")]
     batches = mosaics(model.probes, [*CASES, *[MEDIUM] * 3])  # the last one is a CUDA graph
     reference = partial(numpy_scores, checkpoint.model, checkpoint.spec)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from onnx import helper
+from PIL import Image
 
 from fcnkit import CheckFailedError, InputError, ModelError, Segmenter
 from fcnkit.runtime.engines import trt as trt_engine
@@ -198,3 +199,13 @@ def test_classic_tensorrt_is_preferred_unless_the_user_says(monkeypatch):
     assert library.find_tensorrt().version == "TensorRT 10.3"
     monkeypatch.setenv("FCNKIT_TENSORRT", "tensorrt_rtx")
     assert library.find_tensorrt().is_rtx
+
+
+def test_predict_builds_an_engine_large_enough_for_its_images(builds, tiny, tmp_path):
+    Image.fromarray(noise((40, 2500), 0)).save(tmp_path / "wide.png")
+    assert (
+        fcnkit("predict", tiny, tmp_path / "wide.png", "-o", tmp_path / "out", "--json").json[
+            "engine"
+        ]
+        == "trt"
+    )

@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from fcnkit.cli import options
 from fcnkit.cli.printing import command_line, print_timings, print_verdict
+from fcnkit.report.tables import table
 
 
 def demo(
@@ -98,7 +99,11 @@ def export(
     output: Annotated[
         Path | None, Option("--output", "-o", help="[default: beside the checkpoint]")
     ] = None,
-    precision: Annotated[str, Option(help="fp32, or fp16 for a GPU.")] = "fp32",
+    precision: Annotated[str, Option(help="fp32, fp16 for a GPU, or int8.")] = "fp32",
+    calibrate: Annotated[
+        Path | None, Option(help="For int8: a folder of images like those that the model will see.")
+    ] = None,
+    target: Annotated[str | None, Option(help="For int8: cpu or trt.  [default: cpu]")] = None,
     raw: Annotated[
         bool, Option("--raw", help="The plain graph: normalised float NCHW in, logits out.")
     ] = False,
@@ -109,9 +114,14 @@ def export(
     """
     from fcnkit.export import export
 
-    done = export(checkpoint, output=output, precision=precision, raw=raw)
+    done = export(
+        checkpoint, output=output, precision=precision, calibrate=calibrate, target=target, raw=raw
+    )
     for note in done.notes:
         print(note)
+    if precision == "int8":
+        by_class = ((name, f"{iou:.1%}") for name, iou in done.parity.iou.items())
+        print(table([("on images kept out of calibration", "IoU with PyTorch"), *by_class]))
     print(
         f"wrote {done.path} ({done.path.stat().st_size / 1e6:.1f} MB): "
         f"{done.parity.pixel_agreement:.4%} of {done.parity.pixels:,} pixels agree with PyTorch, "

@@ -9,6 +9,7 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, a built .engin
 Data = Annotated[Path, Argument(metavar="DATA", help="A folder in the Pascal VOC layout.")]
 Engine = Annotated[str, Option(help="trt, cuda, cpu, or auto for the first of them that runs.")]
 Device = Annotated[int, Option(min=0, help="The GPU's number.")]
+Threads = Annotated[int | None, Option(help="For the cpu engine.  [default: the usable cores]")]
 Precision = Annotated[str | None, Option(help="fp32 or fp16.  [default: the model's own]")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 Classes = Annotated[

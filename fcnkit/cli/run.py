@@ -30,6 +30,7 @@ def bench(
     ] = None,
     seconds: Annotated[float, Option(min=0, max=3600, help="How long to time each row.")] = 2.0,
     device: options.Device = 0,
+    threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
     """Time image in to mask out.
@@ -42,7 +43,7 @@ def bench(
 
     sizes = [Size.parse(text) for text in size or ["320x480"]]
     workload = Workload(sizes=sizes, batch=batch, seconds=seconds, image=image)
-    settings = EngineOptions(precision=precision, device=device)
+    settings = EngineOptions(precision=precision, device=device, threads=threads)
     (print_json if json else print_timings)(bench(model, engine or ["auto"], settings, workload))
 
 
@@ -59,6 +60,7 @@ def predict(
     ] = None,
     precision: options.Precision = None,
     device: options.Device = 0,
+    threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
     """Write each image's mask, as a palette PNG of class ids.
@@ -68,7 +70,7 @@ def predict(
     from fcnkit.runtime.engines.base import EngineOptions
     from fcnkit.workflows.predict import predict
 
-    settings = EngineOptions(precision=precision, device=device)
+    settings = EngineOptions(precision=precision, device=device, threads=threads)
     done = predict(model, inputs, output, engine, settings, overlay=overlay, max_side=max_side)
     for failure in done.failed:
         print(f"error: {failure['error']}", file=sys.stderr)

@@ -9,9 +9,9 @@ import numpy as np
 
 from fcnkit.data.layout import Layout, Pair
 from fcnkit.data.lists import numbered_classes, parse_classes, read_class_file
-from fcnkit.data.masks import StoredMask, orientation, read_mask
+from fcnkit.data.masks import StoredMask, read_mask
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.images import Pixels, open_image, read_image
+from fcnkit.runtime.images import Pixels, open_image, orientation, read_image, upright_size
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import MAX_CLASSES
 from fcnkit.runtime.voc import VOC_CLASSES, VOID, Colour
@@ -116,8 +116,7 @@ class Dataset:
 
 def _check_geometry(pair: Pair, mask: StoredMask) -> None:
     with open_image(pair.image) as image:
-        turned = orientation(image)
-        size = Size(*(image.size if turned >= 5 else image.size[::-1]))
+        turned, size = orientation(image), upright_size(image)
     if turned != mask.orientation:
         raise InputError(
             f"{pair.image} has EXIF orientation {turned} and its mask {mask.orientation}, so it "

@@ -21,10 +21,7 @@ class Layout:
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder; give the data set's folder")
-        candidates = [folder, *sorted(folder.glob("VOC*")), *sorted(folder.glob("VOCdevkit/VOC*"))]
-        roots = [
-            root for root in candidates if (root / IMAGES).is_dir() and (root / MASKS).is_dir()
-        ]
+        roots = _find_roots(folder)
         if not roots:
             raise InputError(
                 f"{folder} holds no data set; put the images in {IMAGES}/ and PNG masks of the "
@@ -57,6 +54,18 @@ class Layout:
             )
             for name in names
         ]
+
+
+def _find_roots(folder: Path) -> list[Path]:
+    candidates = [folder, *sorted(folder.glob("VOC*")), *sorted(folder.glob("VOCdevkit/VOC*"))]
+    return [root for root in candidates if (root / IMAGES).is_dir() and (root / MASKS).is_dir()]
+
+
+def photographs(folder: Path) -> list[Path]:
+    """A folder's images; of a data set, those of `train`, so that no mask is taken for one."""
+    if _find_roots(folder):
+        return [pair.image for pair in Layout(folder).pairs("train")]
+    return find_images(folder)
 
 
 def _find_lists(folder: Path) -> list[Path]:

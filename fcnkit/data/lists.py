@@ -30,6 +30,13 @@ def read_lines(path: Path) -> list[str]:
 
 def read_class_file(path: Path) -> tuple[str, ...]:
     names = tuple(read_lines(path))
+    if names[:1] == ("__ignore__",):  # labelme's labels.txt lists void first, with no id
+        names = names[1:]
+    if comment := next((name for name in names if name.startswith("#")), None):
+        raise InputError(
+            f"{path} has the line {comment!r}, which would be a class and shift the ids after it; "
+            "keep only the names"
+        )
     try:
         check_class_names(names)
     except InputError as error:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ImageOps
 
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.images import open_image
+from fcnkit.runtime.images import open_image, orientation
 from fcnkit.runtime.voc import VOC_COLOURS, Colour
 
 
@@ -16,11 +16,6 @@ class StoredMask(NamedTuple):
     values: NDArray[np.integer]
     orientation: int
     palette: list[Colour]  # empty unless the file has one
-
-
-def orientation(image: Image.Image) -> int:
-    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
-    return tag if tag in range(2, 9) else 1
 
 
 def read_mask(path: Path) -> StoredMask:

@@ -1,32 +1,28 @@
 """The one export pipeline: plain graph, passes, check, and only then the file."""
 
 import copy
-import json
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra that brings torch)
 
-import torch
 from torch import nn
 
-from fcnkit.export.passes.byte_input import take_bytes
-from fcnkit.export.passes.mask_output import give_mask
-from fcnkit.export.plain import plain_graph
-from fcnkit.export.probes import SIZE, make_probes
+from fcnkit.export.calibration import Samples, pieces
+from fcnkit.export.convert import Converter
 from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
 from fcnkit.models.reference import numpy_scores
-from fcnkit.models.weights import weights_hash
 from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.errors import CheckFailedError, InputError, ModelError, check_choice
+from fcnkit.runtime.errors import CheckFailedError, InputError, check_choice
 from fcnkit.runtime.files import PathLike, check_output
 from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
-from fcnkit.runtime.graph.ranges import ranges_record
-from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
+from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import onnxruntime
 from fcnkit.runtime.parity import Parity
-from fcnkit.runtime.spec import PRECISIONS, ModelSpec
+from fcnkit.runtime.spec import INT8_TARGETS, PRECISIONS, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -48,14 +44,19 @@ def export(
     output: PathLike | None = None,
     *,
     precision: str = "fp32",
+    calibrate: PathLike | None = None,
+    target: str | None = None,
     raw: bool = False,
 ) -> Exported:
     """Write a checkpoint, or a module with its spec, as ONNX that is checked against PyTorch.
 
     A module maps normalised NCHW images to scores of the same height and width; it is left as it
-    is. The default output lies beside the checkpoint, or is `model.onnx`.
+    is. The default output lies beside the checkpoint, or is `model.onnx`. INT8 needs
+    `calibrate`, a folder of images, and is made for one `target`: "cpu", the default, or "trt".
     """
     check_choice("the precision", precision, PRECISIONS)
+    samples = _calibration_samples(precision, calibrate, target, raw)
+    target = (target or "cpu") if samples else None
     onnxruntime()  # for the check; if it is missing, say so before the slow part
     if isinstance(source, nn.Module) != isinstance(spec, ModelSpec):
         raise InputError(
@@ -69,61 +70,63 @@ def export(
         checkpoint = Checkpoint.load(source)
         module, spec, origin = checkpoint.model, checkpoint.spec, Path(source)
     variant = (".raw" if raw else "") + ("" if precision == "fp32" else f".{precision}")
+    variant += f"-{target}" if target else ""
     path = Path(output) if output else origin.with_name(f"{origin.stem}{variant}.onnx")
     check_output(path, (".onnx",), origin)
 
-    model, notes = convert(module, spec, str(path), raw=raw)
-    model = at_precision(model, precision)
-    parity = _check(model, module)
+    converter = Converter(module, spec, str(path))
+    if samples and target:
+        model = converter.in_int8(samples.calibration, target)
+    else:
+        model = at_precision(converter.in_float(raw=raw), precision)
+    parity = check(model, module, samples.held_out if samples else ())
     model.save(path)
-    return Exported(path, model.spec, parity, notes)
+    return Exported(path, model.spec, parity, converter.notes)
 
 
-def convert(
-    module: nn.Module, spec: ModelSpec, name: str, *, raw: bool
-) -> tuple[ModelFile, list[str]]:
-    """An eval-mode module as an fp32 model that has not been checked, and the passes' notes."""
-    _check_scores_shape(module, spec)
-    graph, head_input, notes = plain_graph(module, len(spec.classes)), None, []
-    if not raw:
-        graph, head_input, declined = give_mask(take_bytes(graph, spec))
-        notes = [f"the upsampling runs as written: {declined}"] if declined else []
-    spec = replace(
-        spec, precision="fp32", raw=raw, head_input=head_input, weights_sha256=weights_hash(module)
-    )
-    records = {PROBES_KEY: json.dumps(make_probes(module, spec).to_dict())}
-    model = ModelFile(name, graph, spec, records)
-    records[RANGES_KEY] = ranges_record(model)
-    return model, notes
-
-
-def _check_scores_shape(module: nn.Module, spec: ModelSpec) -> None:
-    expected = (1, len(spec.classes), *SIZE)
-    with torch.no_grad():
-        scores = module(torch.zeros(1, 3, *SIZE))
-    found = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores).__name__
-    if found != expected:
-        raise ModelError(
-            f"the module gives {found} for one image of {SIZE}; with {len(spec.classes)} classes "
-            f"it must give one tensor of {expected}: wrap it, or correct the spec's classes"
+def _calibration_samples(
+    precision: str, calibrate: PathLike | None, target: str | None, raw: bool
+) -> Samples | None:
+    if precision != "int8":
+        if calibrate or target:
+            raise InputError(f"--calibrate and --target are for int8, not {precision}; drop them")
+        return None
+    if calibrate is None or raw:
+        raise InputError(
+            "int8 needs --calibrate, a folder of typical images, and has no --raw form"
         )
+    check_choice("the target", target or "cpu", INT8_TARGETS)
+    return Samples.choose(Path(calibrate))
 
 
-def _check(model: ModelFile, module: nn.Module) -> Parity:
-    """The graph as any program would run it and, where that differs, as the cpu engine does."""
-    runnable = model if model.spec.precision == "fp32" else rounded_like_a_gpu(model)
-    engines = [CpuEngine(runnable, as_written=True)]
-    if model.head and model.head.kernel is None and runnable is model:
+_REMEDIES = {
+    "fp32": "the network must compute the same at every size, and without randomness",
+    "fp16": "export it in fp32",
+    "int8": "calibrate on more images like those that it will see, let `fcnkit tune` keep "
+    "sensitive layers in float, or export it in fp32",
+}
+
+
+def check(model: ModelFile, module: nn.Module, held_out: Sequence[Path] = ()) -> Parity:
+    """The graph as any program would run it, and as the cpu engine does, against PyTorch.
+
+    INT8 is judged on `held_out` images: it is faithful only on those like its calibration's.
+    """
+    precision = model.spec.precision
+    engines = [
+        CpuEngine(rounded_like_a_gpu(model) if precision == "fp16" else model, as_written=True)
+    ]
+    if model.head and precision != "fp16":
         engines.append(CpuEngine(model))
-    batches = [model.probes.images, *mosaics(model.probes, [*CASES, MEDIUM])]
+    batches: Iterable[Pixels] = pieces(held_out, model.spec.max_side)
+    if precision != "int8":
+        batches = [model.probes.images, *mosaics(model.probes, [*CASES, MEDIUM])]
     parities = compare(engines, partial(numpy_scores, module, model.spec), batches)
+    if precision == "int8":
+        parities.append(engines[-1].probe(model.probes))
     for parity in parities:
         if parity.faults:
-            remedy = (
-                "the network must compute the same at every size, and without randomness"
-                if model.spec.precision == "fp32"
-                else "export it in fp32"
-            )
+            remedy = _REMEDIES[precision]
             if not parity.conclusive:
                 remedy = "a model that gives one class for any image needs more training"
             raise CheckFailedError(

@@ -1,6 +1,5 @@
 """What a measurement ran on."""
 
-import os
 import platform
 import re
 import sys
@@ -9,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from fcnkit import __version__
+from fcnkit.runtime.cores import usable_cores
 
 
 def describe_machine() -> dict[str, str | int]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "processor": _proc_field("cpuinfo", "model name") or platform.processor() or "unknown",
-        "cores": cores or 1,
+        "cores": usable_cores(),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "numpy": np.__version__,

@@ -7,7 +7,7 @@ import numpy as np
 
 from fcnkit.runtime.engines.base import Engine, check_finite
 from fcnkit.runtime.images import Floats, Pixels
-from fcnkit.runtime.parity import Answer, Parity
+from fcnkit.runtime.parity import INT8_AGAINST_PYTORCH, Answer, Parity
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.sizes import Size
 
@@ -54,7 +54,10 @@ def compare(
     engines: Sequence[Engine], reference: Reference, batches: Iterable[Pixels]
 ) -> list[Parity]:
     """Each engine's parity over the same batches, with scores too where it gives them."""
-    parities = [Parity(engine.spec) for engine in engines]
+    parities = [
+        Parity(engine.spec, INT8_AGAINST_PYTORCH if engine.spec.precision == "int8" else None)
+        for engine in engines
+    ]
     for images in batches:
         expected = reference(images)
         answer = answer_from(expected)

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.PngImagePlugin import PngInfo
 
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import PathLike, atomic_write
@@ -56,6 +57,15 @@ def open_image(source: PathLike | bytes | Image.Image) -> Iterator[Image.Image]:
         raise InputError(f"cannot read {name}: {error} Shrink it or cut it up first") from error
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise InputError(f"cannot read {name}: {error}; replace it with a whole copy") from error
+
+
+def orientation(image: Image.Image) -> int:
+    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return tag if tag in range(2, 9) else 1
+
+
+def upright_size(image: Image.Image) -> Size:
+    return Size(*(image.size if orientation(image) >= 5 else image.size[::-1]))
 
 
 def read_image(source: PathLike | bytes | Image.Image) -> Pixels:
@@ -152,10 +162,10 @@ def resize_mask(mask: Pixels, size: Size) -> Pixels:
     return np.array(Image.fromarray(mask).resize(size[::-1], Image.Resampling.NEAREST))
 
 
-def save_image(image: Image.Image, path: PathLike) -> None:
+def save_image(image: Image.Image, path: PathLike, notes: PngInfo | None = None) -> None:
     """Write atomically, as JPEG if the name says so and otherwise as PNG."""
     with atomic_write(path) as file:
         if Path(path).suffix.lower() in (".jpg", ".jpeg"):
             image.save(file, "JPEG", quality=92)
         else:
-            image.save(file, "PNG", compress_level=3)
+            image.save(file, "PNG", compress_level=3, pnginfo=notes)

@@ -8,15 +8,24 @@ import numpy as np
 from fcnkit.runtime.confusion import Confusion
 from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.spec import ModelSpec
+from fcnkit.runtime.voc import VOID
 
 
 class Gate(NamedTuple):
-    rounding: float  # as a share of the image's largest score
+    rounding: float  # a smaller lead, as a share of the image's largest score, is a tie
     pixel_agreement: float
     class_iou: float
+    clear_differences: float = 0  # the share of pixels that may differ though they are no tie
+    ties_count_for_iou: bool = True
 
 
-GATES = {"fp32": Gate(5e-5, 0.999, 0.99), "fp16": Gate(1e-2, 0.995, 0.95)}
+GATES = {
+    "fp32": Gate(5e-5, 0.999, 0.99),
+    "fp16": Gate(1e-2, 0.995, 0.95),
+    # For probes, whose answers in an INT8 file are those of its own graph, computed in float.
+    "int8": Gate(4e-2, 0.97, 0.95, ties_count_for_iou=False),
+}
+INT8_AGAINST_PYTORCH = Gate(2e-2, 0.95, 0.5, clear_differences=0.02, ties_count_for_iou=False)
 # A class of a few pixels cannot hold an IoU; so many may change hands, each still only at a tie.
 TIED_PIXELS = 8
 
@@ -32,10 +41,10 @@ class Answer:
 class Parity:
     """Gathers comparisons, then gives the measurements and the verdict."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, gate: Gate | None = None) -> None:
         self._spec = spec
-        self._gate = GATES[spec.precision]
-        self._confusion = Confusion(len(spec.classes))
+        self._gate = gate or GATES[spec.precision]
+        self._confusion, self._judged = Confusion(len(spec.classes)), Confusion(len(spec.classes))
         self.pixels = 0
         self.clear_differences = 0
         self.score_error: float | None = None
@@ -44,6 +53,8 @@ class Parity:
         self.pixels += masks.size
         self._confusion.add(answer.masks, masks)
         tied = answer.leads <= self._gate.rounding
+        ignored = tied & (not self._gate.ties_count_for_iou)
+        self._judged.add(np.where(ignored, np.uint8(VOID), answer.masks), masks)
         self.clear_differences += int(np.count_nonzero((answer.masks != masks) & ~tied))
 
     def add_scores(self, reference: Floats, scores: Floats) -> None:
@@ -60,13 +71,13 @@ class Parity:
 
     @property
     def conclusive(self) -> bool:
-        return bool(np.count_nonzero(self._confusion.counts.sum(axis=1)) > 1)
+        return bool(np.count_nonzero(self._judged.counts.sum(axis=1)) > 1)
 
     @property
     def faults(self) -> list[str]:
         """Why the gate is not passed; empty if it is."""
         gate, faults = self._gate, []
-        if self.clear_differences:
+        if self.clear_differences > gate.clear_differences * self.pixels:
             faults.append(
                 f"{self.clear_differences:,} of {self.pixels:,} pixels differ where PyTorch's "
                 "choice is clear"
@@ -75,10 +86,10 @@ class Parity:
             faults.append(
                 f"{self.pixel_agreement:.3%} of pixels agree, and {gate.pixel_agreement:.1%} must"
             )
-        moved = self._confusion.unions - self._confusion.intersections
+        moved = self._judged.unions - self._judged.intersections
         weak = [
             f"{self._spec.classes[label]} {iou:.1%}"
-            for label, iou in self._confusion.iou.items()
+            for label, iou in self._judged.iou.items()
             if iou < gate.class_iou and moved[label] > TIED_PIXELS
         ]
         if weak:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from fcnkit.runtime.engines.base import Run
 from fcnkit.runtime.errors import InputError
@@ -16,6 +17,8 @@ from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 if TYPE_CHECKING:
     from fcnkit.runtime.gpu.arrays import DeviceArray
+
+PREDICTED = "model-labelled by fcnkit"  # in a saved mask, which tells it from one that is not
 
 
 class Segmentation:
@@ -60,7 +63,9 @@ class Segmentation:
     def save(self, path: PathLike) -> None:
         """Write a palette PNG whose pixel values are the class ids."""
         check_output(Path(path), (".png",), *([self._source] if self._source else []))
-        save_image(palette_image(self.mask, self.spec.palette), path)
+        notes = PngInfo()
+        notes.add_text("Comment", PREDICTED)
+        save_image(palette_image(self.mask, self.spec.palette), path, notes)
 
     def _colours(self) -> Image.Image:
         return palette_image(self.mask, self.spec.palette).convert("RGB")

@@ -30,6 +30,7 @@ class Segmenter:
         machine has, and `segment.engine` says which.
     precision: "fp16" converts an fp32 model as it loads.
     device: the GPU's number.
+    threads: for the `cpu` engine; by default, the cores that this process may use.
     channels: the order of arrays' channels, "bgr" for OpenCV. Files and PIL images state their own.
     max_side: shrink larger images to this before running; the mask still has the image's size.
     min_size, opt_size, max_size: the sizes that a `trt` engine is built for, as (height, width).
@@ -42,6 +43,7 @@ class Segmenter:
         *,
         precision: str | None = None,
         device: int = 0,
+        threads: int | None = None,
         channels: str = "rgb",
         max_side: int | None = None,
         min_size: SizeLike | None = None,
@@ -53,7 +55,9 @@ class Segmenter:
         if not isinstance(model, Engine):
             sizes = (min_size, opt_size, max_size)
             profile = Profile.of(*sizes) if any(sizes) else None
-            options = EngineOptions(precision=precision, device=device, profile=profile)
+            options = EngineOptions(
+                precision=precision, device=device, threads=threads, profile=profile
+            )
             model = open_engine(model, engine, options)
         self._engine, self._channels = model, channels
         self._max_side = max_side or model.spec.max_side
@@ -76,7 +80,7 @@ class Segmenter:
     def stream(
         self, frames: Iterable[Any], *, channels: str | None = None
     ) -> Iterator[Segmentation]:
-        """Segment frames in order. A GPU engine reads two frames ahead, to keep the GPU busy."""
+        """Segment frames in order. It reads a few frames ahead, to keep the engine busy."""
         if isinstance(frames, str | bytes | os.PathLike) or getattr(frames, "ndim", 4) != 4:
             raise InputError("stream() takes many frames, and this is one; call segment(image)")
         started: deque[tuple[Run, Segmentation]] = deque()

@@ -11,7 +11,8 @@ from fcnkit.runtime.voc import VOC_COLOURS, Colour
 
 SPEC_FORMAT = 1
 MAX_CLASSES = 255
-PRECISIONS = ("fp32", "fp16")
+PRECISIONS = ("fp32", "fp16", "int8")
+INT8_TARGETS = ("cpu", "trt")
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,24 @@ class ModelSpec:
             raise InputError("raw must be true or false, and head_input a tensor's name")
         check_choice("channels", self.channels, ("rgb",))
         check_choice("the precision", self.precision, PRECISIONS)
+        if self.precision == "int8":
+            check_choice("the target", self.target, INT8_TARGETS)
         check_max_side(self.max_side)
         frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
         for name, value in frozen.items():
             object.__setattr__(self, name, value)
+
+    def fits(self, engine: str) -> bool:
+        """TensorRT takes the `cpu` form of INT8 without an error, and gets it wrong."""
+        return self.precision != "int8" or engine in ("cpu", self.target)
+
+    def check_fits(self, engine: str) -> None:
+        if not self.fits(engine):
+            remedy = "--target trt" if engine == "trt" else "--precision fp16"
+            raise InputError(
+                f"this model is INT8 for {self.target}, which the {engine} engine cannot run; "
+                f"export it with {remedy}, or use the {self.target} engine"
+            )
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": SPEC_FORMAT, **asdict(self)}

@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import re
 import tempfile
 import time
 from collections.abc import Sequence
@@ -137,19 +138,19 @@ def _newest_model() -> Path | None:
 
 def _untrained_model(folder: Path) -> Path:
     log.info("there is no .onnx in this folder, so timing an untrained fcn8s")
-    from fcnkit.export.pipeline import convert
+    from fcnkit.export.convert import Converter
     from fcnkit.models import FCN, Architecture, Checkpoint
 
     checkpoint = Checkpoint(FCN(Architecture(), len(VOC_CLASSES)).eval(), ModelSpec(VOC_CLASSES))
     checkpoint.save(folder / "fcn8s.pt")
-    model, _ = convert(checkpoint.model, checkpoint.spec, "fcn8s.onnx", raw=False)
+    model = Converter(checkpoint.model, checkpoint.spec, "fcn8s.onnx").in_float()
     model.save(folder / model.name)
     return folder / model.name
 
 
 def _checkpoint_beside(path: Path) -> Path | None:
     """The checkpoint that the model came from, if it has the usual name and PyTorch is here."""
-    candidate = path.with_name(f"{path.stem.removesuffix('.fp16').removesuffix('.raw')}.pt")
+    candidate = path.with_name(re.sub(r"(\.raw)?(\.fp16|\.int8-\w+)?$", "", path.stem) + ".pt")
     if not candidate.is_file():
         return None
     try:

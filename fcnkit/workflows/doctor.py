@@ -9,7 +9,6 @@ from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import ENGINES, open_engine
 from fcnkit.runtime.errors import CheckFailedError, FcnkitError
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.spec import PRECISIONS
 from fcnkit.workflows.engine_checks import CHECKS, GPU_CHECKS
 from fcnkit.workflows.tiny_model import tiny_model
 
@@ -45,7 +44,7 @@ def _diagnose(model: ModelFile, name: str, device: int) -> Diagnosis:
 
 def _run_checks(model: ModelFile, name: str, device: int, diagnosis: Diagnosis) -> None:
     checks: tuple[Callable[[Any], None], ...] = CHECKS if name == "cpu" else (*CHECKS, *GPU_CHECKS)
-    for precision in ("fp32",) if name == "cpu" else PRECISIONS:
+    for precision in ("fp32",) if name == "cpu" else ("fp32", "fp16"):
         for check in checks:
             title = f"{precision}: {check.__name__.replace('_', ' ')}"
             try:

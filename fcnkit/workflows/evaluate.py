@@ -10,7 +10,7 @@ from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import check_output
 from fcnkit.runtime.images import save_image
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.workflows.open_model import open_model
+from fcnkit.workflows.open_model import open_model, with_room_for
 
 GRID_ROWS = 8
 
@@ -30,6 +30,7 @@ def evaluate(
     if report:
         inputs = (path for pair in split.pairs for path in pair)
         check_output(report, (".png", ".jpg", ".jpeg"), *inputs)
+    options = with_room_for((pair.image for pair in split.pairs), options, model, engine)
     with Segmenter(open_model(model, engine, options)) as segment:
         classes = segment.spec.classes
         _check_same_classes(dataset.stated_classes, tuple(classes))

@@ -1,11 +1,17 @@
 """Opening any MODEL that the command line takes: `.onnx`, `.engine` or `.pt`."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fcnkit.runtime.engines.base import Engine, EngineOptions
-from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.engines.choose import open_engine, require_engine
+from fcnkit.runtime.errors import InputError, SetupError
+from fcnkit.runtime.images import open_image, upright_size
 from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.profile import DEFAULT_MAX, Profile
+from fcnkit.runtime.sizes import Size, check_run_size
 from fcnkit.runtime.tensorrt.files import BuiltEngine, is_engine_file
 
 
@@ -31,3 +37,26 @@ def open_model(path: Path, engine: str, options: EngineOptions) -> Engine:
 
     checkpoint = Checkpoint.load(path)
     return TorchEngine(checkpoint.model.to(best_device(options.device)), checkpoint.spec)
+
+
+def with_room_for(
+    images: Iterable[Path],
+    options: EngineOptions,
+    model: Path,
+    engine: str,
+    max_side: int | None = None,
+) -> EngineOptions:
+    """Options under which a TensorRT engine, if one gets built, takes all of these images."""
+    if engine not in ("trt", "auto") or is_checkpoint(model) or is_engine_file(model):
+        return options
+    try:
+        require_engine("trt", options.device)
+    except SetupError:
+        return options
+    max_side, largest = max_side or ModelFile.load(model).spec.max_side, DEFAULT_MAX
+    for path in images:
+        with suppress(InputError), open_image(path) as image:  # a bad one is reported in its turn
+            size = upright_size(image).shrunk(max_side)
+            check_run_size(1, size)
+            largest = Size(*map(max, largest, size))
+    return replace(options, profile=Profile.of(max_size=largest))

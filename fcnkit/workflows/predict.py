@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from fcnkit.report.pictures import overlay_with_legend
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import check_output
-from fcnkit.runtime.images import find_images, save_image
+from fcnkit.runtime.images import find_images, open_image, save_image
+from fcnkit.runtime.segmentation import PREDICTED
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.workflows.open_model import open_model
+from fcnkit.workflows.open_model import open_model, with_room_for
 
 MASK_SUFFIX, OVERLAY_SUFFIX = ".png", ".overlay.jpg"
 
@@ -42,6 +44,7 @@ def predict(
         image: [folder / f"{stem}{end}" for end in suffixes] for image, stem in stems.items()
     }
     _check_outputs(outputs)
+    options = with_room_for(outputs, options, model, engine, max_side)
     with Segmenter(open_model(model, engine, options), max_side=max_side) as segment:
         done = Predictions(segment.engine)
         for image, paths in outputs.items():
@@ -108,6 +111,17 @@ def _check_outputs(outputs: dict[Path, list[Path]]) -> None:
                     "rename one of them"
                 )
             check_output(path, (path.suffix,))
+        if paths[0].exists() and not _is_prediction(paths[0]):
+            raise InputError(
+                f"{paths[0]} exists and is no earlier prediction, so it may be a true mask; "
+                "give -o another folder, or delete the file"
+            )
+
+
+def _is_prediction(path: Path) -> bool:
+    with suppress(InputError), open_image(path) as image:
+        return image.info.get("Comment") == PREDICTED
+    return False
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -3,13 +3,13 @@
 import json
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import TensorProto
 from PIL import Image
 
 from fcnkit.export.passes.byte_input import take_bytes
 from fcnkit.export.passes.mask_output import give_mask
 from fcnkit.measure.parity import answer_from
-from fcnkit.runtime.graph.edit import IMAGE, LOGITS, OPSET, Writer, assemble, tensor_info
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, Writer, assemble, empty_model, tensor_info
 from fcnkit.runtime.graph.head import write_resize
 from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.model_file import PROBES_KEY, ModelFile
@@ -30,7 +30,7 @@ def tiny_model() -> ModelFile:
     write_resize(graph, scores, STRIDE)
     graph.nodes[-1].output[0] = LOGITS
     plain = assemble(
-        ModelProto(opset_import=[helper.make_opsetid("", OPSET)]),
+        empty_model(),
         graph.nodes,
         graph.constants,
         inputs=[tensor_info(IMAGE, TensorProto.FLOAT, ["batch", 3, "h", "w"])],

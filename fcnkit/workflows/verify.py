@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from fcnkit.data.layout import photographs
 from fcnkit.measure.parity import CASES, LARGE, MEDIUM, Case, compare, mosaics
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.images import Pixels, find_images, read_image
+from fcnkit.runtime.images import Pixels, read_image
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
+from fcnkit.runtime.sizes import MAX_PIXELS
 from fcnkit.runtime.spec import ModelSpec
-from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
+from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported, with_room_for
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,11 @@ def verify(
         )
     if images and not reference:
         raise InputError("--images needs PyTorch's answers for them; add --reference X.pt")
-    photos = find_images(images) if images else []
+    photos = photographs(images) if images else []
     if images and not photos:
         raise InputError(f"{images} is not a folder with images in it; check the path")
     probes = read_exported(model).probes
+    options = with_room_for(photos, options, model, engine, max_side=MAX_PIXELS)
     with open_model(model, engine, replace(options, check_probes=False)) as running:
         if reference:
             parity, inputs, faults = _against_checkpoint(running, probes, reference, photos)
@@ -78,6 +81,18 @@ def _against_checkpoint(
     if len(engine.spec.classes) != len(checkpoint.spec.classes):
         return Parity(engine.spec), [], faults
 
+    answers = partial(numpy_scores, checkpoint.model, checkpoint.spec)
+    if engine.spec.precision == "int8":  # it is faithful only on images like its calibration's
+        parity, inputs = (
+            engine.probe(probes),
+            ["the probes, as INT8 meets PyTorch only on --images"],
+        )
+        if not photos:
+            return parity, inputs, faults
+        faults += [f"on the probes, {fault}" for fault in parity.faults]
+        parity = compare([engine], answers, (read_image(photo)[None] for photo in photos))[0]
+        return parity, ["the probes", f"{len(photos)} of your images"], faults
+
     cases = [Case(len(probes.images), probes.size), *CASES, MEDIUM, LARGE]
     if engine.profile:
         cases = [case for case in cases if engine.profile.takes(case.size)]
@@ -90,7 +105,6 @@ def _against_checkpoint(
         yield from mosaics(probes, cases)
         yield from (read_image(photo)[None] for photo in photos)
 
-    answers = partial(numpy_scores, checkpoint.model, checkpoint.spec)
     inputs = [f"{case.batch} of {case.size}" for case in cases]
     inputs += [f"{len(photos)} of your images"] if photos else []
     return compare([engine], answers, batches())[0], inputs, faults

@@ -20,6 +20,7 @@ from fcnkit.runtime.graph.edit import (
     tensor_info,
 )
 from fcnkit.runtime.graph.head import STRIDES, Head, write_argmax, write_head
+from fcnkit.runtime.images import Floats
 
 
 class MaskGraph(NamedTuple):
@@ -86,7 +87,12 @@ def _learned(model: ModelProto, node: NodeProto, classes: int) -> Head:
         raise _UnknownUpsamplingError(
             "the last ConvTranspose is not class by class with kernel 2s, stride s and padding s/2"
         )
+    return Head(node.input[0], classes, stride, cell_kernel(weight), bias)
+
+
+def cell_kernel(weight: Floats) -> Floats:
+    """A ConvTranspose weight as `Head.kernel`."""
+    classes, stride = len(weight), weight.shape[2] // 2
     # A cell meets the far half of the kernel from its near corner, hence the flips.
     halves = weight.reshape(classes, classes, 2, stride, 2, stride)[:, :, ::-1, :, ::-1]
-    kernel = np.reshape(halves.transpose(2, 4, 0, 3, 5, 1), (4 * classes, -1))
-    return Head(node.input[0], classes, stride, kernel, bias)
+    return np.reshape(halves.transpose(2, 4, 0, 3, 5, 1), (4 * classes, -1))

@@ -17,6 +17,8 @@ from fcnkit.runtime.spec import ModelSpec
 if TYPE_CHECKING:
     from fcnkit.runtime.gpu.arrays import DeviceArray
 
+MAX_THREADS = 1024
+
 _Engine = TypeVar("_Engine", bound="Engine")
 
 
@@ -24,8 +26,14 @@ _Engine = TypeVar("_Engine", bound="Engine")
 class EngineOptions:
     precision: str | None = None  # None: the model file's own
     device: int = 0
+    threads: int | None = None  # for `cpu`; None: the cores that this process may use
     profile: Profile | None = None  # for `trt`; None: the default, or a built engine's own
     check_probes: bool = True  # a GPU engine must pass them before it is used
+
+    def __post_init__(self) -> None:
+        threads = 1 if self.threads is None else self.threads
+        if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+            raise InputError(f"threads is {threads!r}; it must be 1 to {MAX_THREADS}, or None")
 
 
 class Run(ABC):
@@ -68,7 +76,7 @@ class Engine(ABC):
     """Maps NxHxWx3 uint8 images of any size to NxHxW masks. Safe to share between threads."""
 
     name: ClassVar[str]
-    runs_in_flight: ClassVar[int] = 1  # how many a stream should start before it waits for one
+    runs_in_flight = 1  # how many a stream should start before it waits for one
     spec: ModelSpec
     description: str  # the library, its version and the device
     profile: Profile | None = None  # the shapes that it can run; None: any
@@ -110,7 +118,7 @@ class Engine(ABC):
 
     def probe(self, probes: Probes) -> Parity:
         parity = Parity(self.spec)
-        parity.add(probes.answer, self._probe_masks(probes))
+        parity.add(probes.answer, self.masks(probes.images))
         return parity
 
     def close(self) -> None:
@@ -130,9 +138,6 @@ class Engine(ABC):
     def _logits(self, normalised: Floats) -> Floats:
         """Run a raw graph."""
         raise NotImplementedError
-
-    def _probe_masks(self, probes: Probes) -> Pixels:
-        return self.masks(probes.images)
 
     def _parts(self, images: Pixels) -> list[Pixels]:
         step = self.profile.max_batch if self.profile else len(images)

@@ -40,11 +40,16 @@ def open_engine(model: PathLike | ModelFile, name: str, options: EngineOptions) 
     if name == "auto":
         return _open_first_that_runs(model, options)
 
+    model.spec.check_fits(name)
     require_engine(name, options.device)
     if name == "trt":
         return TrtEngine.from_onnx(model, find_tensorrt(), Gpu(options.device), options)
     model = at_precision(model, options.precision)
-    return CudaEngine(model, Gpu(options.device), options) if name == "cuda" else CpuEngine(model)
+    return (
+        CudaEngine(model, Gpu(options.device), options)
+        if name == "cuda"
+        else CpuEngine(model, options.threads)
+    )
 
 
 def require_engine(name: str, device: int = 0) -> None:
@@ -63,7 +68,7 @@ def require_engine(name: str, device: int = 0) -> None:
 
 def _open_first_that_runs(model: ModelFile, options: EngineOptions) -> Engine:
     passed_over = []
-    for name in ENGINES:
+    for name in filter(model.spec.fits, ENGINES):
         level = logging.DEBUG
         try:
             require_engine(name, options.device)

@@ -56,8 +56,7 @@ class Session:
         self, graph: bytes, name: str, tensor_cores: bool, stream: Stream, one_shape: bool
     ) -> None:
         preload_report = _preload_libraries()
-        options = session_options()
-        options.intra_op_num_threads = 1  # nothing runs on the CPU
+        options = session_options(threads=1)  # nothing runs on the CPU
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.enable_mem_pattern = one_shape  # a block for every shape seen would only grow
         provider = {
@@ -79,10 +78,10 @@ class Session:
                 f"{install_command('cuda')} brings the CUDA and cuDNN libraries that it was built "
                 "for, and `nvidia-smi` must show that CUDA version or a later one"
             )
-        self._stream = stream  # which must outlive the session
         self._binding = self._session.io_binding()
         self._run_options = cuda_library().RunOptions()
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._stream = stream  # last, so that it is freed after the session that uses it
 
     def enqueue(self, shapes: Shapes, image: int, channel_order: int, output: int) -> None:
         binding, device, raw = self._binding, self._stream.gpu.index, shapes.dtype is np.float32

@@ -15,8 +15,8 @@ from fcnkit.runtime.gpu.engine import GpuEngine
 from fcnkit.runtime.gpu.graph import CHANNEL_ORDER
 from fcnkit.runtime.gpu.launcher import Shapes
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
-from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.parity import Answer, Parity
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.tensorrt.build import build_engine, fingerprint, machine_marks, profiles_of
@@ -36,7 +36,7 @@ class TrtEngine(GpuEngine):
         """`profile` numbers one of the engine's own profiles."""
         self.description = f"{trt.version} on {gpu.name}"
         self.profile = profiles_of(built.fingerprint.profile, built.probes.size)[profile]
-        self._probe_engine = partial(TrtEngine, built, trt, gpu, check_probes=False, profile=1)
+        self._open_bridge = partial(TrtEngine, built, trt, gpu, check_probes=False, profile=1)
         with gpu.selected():
             loaded = LoadedEngine(built.plan, profile, trt, gpu)
         super().__init__(built.spec, gpu, partial(Context, loaded))
@@ -84,11 +84,18 @@ class TrtEngine(GpuEngine):
         except ModelError as error:
             raise ModelError(f"{path}: {error}: {built.rebuild_command(path)}") from error
 
-    def _probe_masks(self, probes: Probes) -> Pixels:
-        if self.profile and not self.profile.takes(probes.size):
-            with self._probe_engine() as engine:
-                return engine.masks(probes.images)
-        return self.masks(probes.images)
+    def probe(self, probes: Probes) -> Parity:
+        assert self.profile
+        if self.profile.takes(probes.size):
+            return super().probe(probes)
+        # The bridging profile answers the probes, then vouches for this one, whose kernels differ.
+        height, width = self.profile.opt_size
+        tiled = np.pad(probes.images[:1], ((0, 0), (0, height), (0, width), (0, 0)), "wrap")
+        with self._open_bridge() as bridge:
+            parity, expected = bridge.probe(probes), bridge.masks(tiled[:, :height, :width])
+        unknown_leads = np.zeros(expected.shape, np.float32)
+        parity.add(Answer(expected, unknown_leads), self.masks(tiled[:, :height, :width]))
+        return parity
 
 
 class LoadedEngine:
@@ -103,9 +110,7 @@ class LoadedEngine:
                 f"{trt.version} cannot load the engine on {gpu.name} ({trt.take_errors()}); "
                 "rebuild it here"
             )
-        self.scratch = Memory(
-            gpu, max(self.engine.get_device_memory_size_for_profile_v2(profile), 1)
-        )
+        self.scratch = Memory(gpu, max(self.engine.device_memory_size_v2, 1))
         self._kernels = (
             self.engine.create_runtime_config().create_runtime_cache() if trt.is_rtx else None
         )

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -166,27 +166,23 @@ class Stream(Resource):
     def wait(self) -> None:
         self.gpu.call("cudaStreamSynchronize", self.handle)
 
-    def capture(self, enqueue: Callable[[], None]) -> Resource | None:
-        """What `enqueue` launches, as a CUDA graph; None if it cannot safely be replayed."""
+    def capture(self, enqueue: Callable[[], None]) -> Resource:
+        """What `enqueue` launches, as a CUDA graph."""
         gpu, kinds = self.gpu, self.gpu.api.cudaGraphNodeType
         mode = gpu.api.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed
         gpu.call("cudaStreamBeginCapture", self.handle, mode)
-        graph = None
         try:
             enqueue()
         finally:
-            with suppress(SetupError):  # something in it, or in another thread, synchronised
-                handle = gpu.call("cudaStreamEndCapture", self.handle)
-                graph = Resource(gpu, handle, "cudaGraphDestroy")
-        if graph is None:
-            return None
+            handle = gpu.call("cudaStreamEndCapture", self.handle)
+            graph = Resource(gpu, handle, "cudaGraphDestroy")
         _, count = gpu.call("cudaGraphGetNodes", graph.handle, 0)
         nodes, _ = gpu.call("cudaGraphGetNodes", graph.handle, count)
         # A host callback would run again at each replay, on memory that its first run freed.
         if not count or any(
             gpu.call("cudaGraphNodeGetType", node) == kinds.cudaGraphNodeTypeHost for node in nodes
         ):
-            return None
+            raise SetupError("the captured work is empty, or calls back into the host")
         executable = gpu.call("cudaGraphInstantiate", graph.handle, 0)
         return Resource(gpu, executable, "cudaGraphExecDestroy")
 

@@ -9,7 +9,7 @@ from fcnkit.runtime.model_file import ModelFile
 CHANNEL_ORDER = "channel_order"  # int32 [3]: 0, 1, 2 for an RGB image and 2, 1, 0 for BGR
 
 
-def gpu_graph(model: ModelFile, library: str = "trt") -> ModelProto:
+def gpu_graph(model: ModelFile) -> ModelProto:
     """Swapping channels on the host would take longer than the network takes on the GPU."""
     if model.spec.raw:
         return model.onnx

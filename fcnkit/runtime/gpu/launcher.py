@@ -1,10 +1,11 @@
 """Launching a network: as a CUDA graph for the shapes that keep coming, else kernel by kernel."""
 
+import logging
 import math
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +17,11 @@ MAX_GRAPHS = 4
 FRAMES_BEFORE_CAPTURE = 3  # preparing a graph costs as much as hundreds of frames
 IDLE_FRAMES_BEFORE_EVICTION = 500  # so that more shapes than graphs cannot cause thrashing
 _REMEMBERED_SHAPES = 64
+
+# Synchronising a device is illegal while any of its streams captures, in any Segmenter.
+CAPTURE_LOCK = threading.Lock()
+
+log = logging.getLogger("fcnkit")
 
 
 class Shapes(NamedTuple):
@@ -79,7 +85,7 @@ class Launcher:
             self._bgr = bgr
         plan = self._plans.get(shapes)
         if plan is None and counts and self._earns_a_graph(shapes):
-            plan = self._plans[shapes] = self._captured_plan(shapes, source)
+            plan = self._plans[shapes] = self._dedicated_plan(shapes, source)
         if plan is not None:
             self._plans.move_to_end(shapes)
         plan = plan or self._general
@@ -107,18 +113,21 @@ class Launcher:
         del self._sightings[shapes]
         return True
 
-    def _captured_plan(self, shapes: Shapes, source: int) -> _Plan:
-        plan = self._new_plan(one_shape=True)
-        self._stream.copy(
-            plan.input.reserve(shapes.input_bytes).address, source, shapes.input_bytes
-        )
-        for _ in range(
-            2
-        ):  # the libraries tune on the first run, and settle their memory on the next
-            self._enqueue(plan, shapes)
-        self._stream.wait()
-        with suppress(FcnkitError):  # it has just run, so only the capture failed; it runs without
-            plan.graph = self._stream.capture(lambda: self._enqueue(plan, shapes))
+    def _dedicated_plan(self, shapes: Shapes, source: int) -> _Plan:
+        """A graph is only faster, so failing to make one must not fail the frame."""
+        stream, plan = self._stream, replace(self._general)
+        try:
+            own = self._new_plan(one_shape=True)
+            stream.copy(own.input.reserve(shapes.input_bytes).address, source, shapes.input_bytes)
+            with CAPTURE_LOCK:
+                for _ in range(2):  # the libraries tune on the first run, and settle on the next
+                    self._enqueue(own, shapes)
+                stream.wait()
+                plan = own
+                plan.graph = stream.capture(lambda: self._enqueue(own, shapes))
+        except FcnkitError as error:
+            log.warning("%s runs without a CUDA graph, so more slowly: %s", shapes.input, error)
+            stream.wait()
         return plan
 
     def _enqueue(self, plan: _Plan, shapes: Shapes) -> None:
@@ -129,4 +138,5 @@ class Launcher:
 
     def _new_plan(self, one_shape: bool) -> _Plan:
         gpu = self._stream.gpu
-        return _Plan(self._new_executor(one_shape), Buffer(gpu), Buffer(gpu))
+        with CAPTURE_LOCK:  # a new ONNX Runtime session synchronises the whole device
+            return _Plan(self._new_executor(one_shape), Buffer(gpu), Buffer(gpu))

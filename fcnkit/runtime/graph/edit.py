@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 IMAGE, MASK, LOGITS = "image", "mask", "logits"
 HALF_SUFFIX = "/half"  # ends the name of a tensor's half-precision twin
+END = 2**31 - 1  # of an axis, for Slice
 OPSET = 18  # runs on the widest range of ONNX Runtime's CUDA releases, and on TensorRT 10
 IR_VERSION = 9  # the onnx package's own default is too new for a slightly older ONNX Runtime
 
@@ -37,6 +38,10 @@ class Writer:
 
 def tensor_info(name: str, element: int, shape: Sequence[int | str | None]) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, element, shape)
+
+
+def empty_model() -> ModelProto:
+    return ModelProto(opset_import=[helper.make_opsetid("", OPSET)])
 
 
 def sides(value: ValueInfoProto) -> list[int | str]:

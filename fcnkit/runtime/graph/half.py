@@ -33,6 +33,8 @@ def at_precision(model: ModelFile, precision: str | None) -> ModelFile:
     if precision is None or precision == model.spec.precision:
         return model
     check_choice("the precision", precision, PRECISIONS)
+    if precision == "int8":
+        raise InputError("INT8 needs images; use `fcnkit export --precision int8 --calibrate DIR`")
     if model.spec.precision != "fp32":
         raise InputError(
             f"{model.name} is {model.spec.precision}, and cannot become {precision}; "

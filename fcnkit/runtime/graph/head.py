@@ -16,6 +16,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from fcnkit.runtime.graph.edit import (
+    END,
     HALF_SUFFIX,
     MASK,
     Writer,
@@ -28,7 +29,6 @@ from fcnkit.runtime.spec import ModelSpec
 
 STRIDES = (2, 4, 8, 16, 32)
 _SCALES, _KERNEL, _BIAS = "head/scales", "head/kernel", "head/bias"
-_END = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def write_neighbourhoods(graph: Writer, scores: str) -> str:
     padded = graph.op("Pad", scores, graph.constant([0, 0, 1, 1, 0, 0, 1, 1]))
     padded = graph.op("Transpose", padded, perm=[0, 2, 3, 1])
     corners = [
-        graph.slice(padded, [down, right], [_END if down else -1, _END if right else -1], [1, 2])
+        graph.slice(padded, [down, right], [END if down else -1, END if right else -1], [1, 2])
         for down in (0, 1)
         for right in (0, 1)
     ]

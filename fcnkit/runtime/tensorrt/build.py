@@ -43,14 +43,16 @@ def fingerprint(
 
 
 def profiles_of(profile: Profile, probe_size: Size) -> list[Profile]:
-    """The user's profile, and a second one for the probes if they lie outside it."""
-    return [profile] if profile.takes(probe_size) else [profile, Profile.covering([probe_size])]
+    """The user's profile and, if the probes lie outside it, one that reaches from them into it."""
+    bridge = Profile.covering([probe_size, profile.opt_size])
+    return [profile] if profile.takes(probe_size) else [profile, bridge]
 
 
 def build_engine(
     model: ModelFile, marks: Fingerprint, trt: TensorRT, gpu: Gpu | None
 ) -> BuiltEngine:
     """With no GPU, only TensorRT-RTX can do this."""
+    model.spec.check_fits("trt")
     model = at_precision(model, marks.precision)
     log.info("building %s in %s with %s", model.name, marks.precision, trt.version)
     with gpu.selected() if gpu else nullcontext():
@@ -72,6 +74,8 @@ def build_engine(
             config.add_optimization_profile(_shape_range(builder, profile, model.spec.raw))
         if sys.stderr and sys.stderr.isatty():
             config.progress_monitor = monitor = progress_monitor(trt.api)  # noqa: F841  (kept alive)
+        if trt.is_rtx:  # or it may allocate as it runs, which a CUDA graph cannot capture
+            config.set_flag(trt.api.BuilderFlag.REQUIRE_USER_ALLOCATION)
         if trt.is_rtx and gpu:
             config.num_compute_capabilities = 1
             targeted = config.set_compute_capability(trt.api.ComputeCapability.CURRENT, 0)

@@ -20,8 +20,8 @@ class TensorRT:
         self.api: Any = import_module(package)
         self.is_rtx = package == "tensorrt_rtx"
         self.version = f"TensorRT{'-RTX' if self.is_rtx else ''} {self.api.__version__}"
-        if not self.is_rtx and int(self.api.__version__.split(".")[0]) < 10:
-            raise ImportError(f"{self.version} is older than 10")
+        if not self.is_rtx and [*map(int, self.api.__version__.split(".")[:2])] < [10, 3]:
+            raise ImportError(f"{self.version} is older than 10.3")
         self._errors: deque[str] = deque(maxlen=3)
         self.logger = _logger(self.api, self._errors)
 
@@ -52,7 +52,7 @@ def find_tensorrt() -> TensorRT:
         except (ImportError, OSError) as error:
             causes.append(str(error))
     raise SetupError(
-        f"the trt engine needs TensorRT 10 or later, or TensorRT-RTX ({'; '.join(causes)}); run "
+        f"the trt engine needs TensorRT 10.3 or later, or TensorRT-RTX ({'; '.join(causes)}); run "
         f"{install_command('trt')}, or use the extra trt-rtx for an RTX card or jetson for a Jetson"
     )
 
