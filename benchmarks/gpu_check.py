@@ -1,7 +1,7 @@
 """`make gpu-check`: the contract, parity, training and the race, on each GPU engine installed.
 
-Each stage is a process of its own, so that a crash in a driver loses only that stage, and the report
-is written again after each.
+Each stage is a process of its own, so that a crash in a driver loses only that stage, and the
+report is written again after each.
 """
 
 import argparse
@@ -57,7 +57,7 @@ def tests(engines: list[str]) -> dict[str, Any]:
 
 
 def race(engines: list[str]) -> dict[str, Any]:
-    """A missed target is reported, but only wrong masks fail the check: speed depends on the card."""
+    """A missed target is reported, but does not fail the check: speed depends on the card."""
     done = run_module("benchmarks.race_gpu", *engines)
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     return {"passed": done.returncode == 0, "rows": rows}

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fcnkit import CheckFailedError, FcnkitError, __version__
-from fcnkit.cli import check, make, run
+from fcnkit.cli import check, make, run, tune
 
 app = typer.Typer(
     add_completion=False,
@@ -26,6 +26,7 @@ app.command()(check.verify)
 app.command("eval")(check.evaluate)
 app.command()(run.bench)
 app.command()(run.predict)
+app.command()(tune.tune)
 app.command()(check.inspect)
 app.command()(check.doctor)
 

@@ -95,7 +95,7 @@ def train(
 
 
 def export(
-    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="A .pt from `fcnkit train`.")],
+    checkpoint: options.Checkpoint,
     output: Annotated[
         Path | None, Option("--output", "-o", help="[default: beside the checkpoint]")
     ] = None,

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, a built .engine or a .pt.")]
+Checkpoint = Annotated[Path, Argument(metavar="CHECKPOINT", help="A .pt from `fcnkit train`.")]
 Data = Annotated[Path, Argument(metavar="DATA", help="A folder in the Pascal VOC layout.")]
 Engine = Annotated[str, Option(help="trt, cuda, cpu, or auto for the first of them that runs.")]
 Device = Annotated[int, Option(min=0, help="The GPU's number.")]

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 
 
 def print_json(result: Any) -> None:
-    plain = asdict(result) if is_dataclass(result) and not isinstance(result, type) else result
-    print(json.dumps(plain, indent=2, default=asdict, allow_nan=False))
+    print(json.dumps(result, indent=2, default=_plain, allow_nan=False))
+
+
+def _plain(value: Any) -> object:
+    return str(value) if isinstance(value, Path) else asdict(value)
 
 
 def print_verdict(verdict: "Verdict") -> None:

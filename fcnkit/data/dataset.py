@@ -87,6 +87,13 @@ class Dataset:
             )
         return Split(pairs, self._ignore_index, labels)
 
+    def split_for(self, name: str, model_classes: Sequence[str]) -> Split:
+        """A split, once its classes are known to be the model's."""
+        split = self.split(name)
+        _check_same_classes(self.stated_classes, tuple(model_classes))
+        split.check_fits(len(model_classes))
+        return split
+
     def class_names(self, splits: Sequence[Split]) -> tuple[str, ...]:
         """The stated names, else VOC's for VOC's own files or 21 classes, else numbered ones."""
         if isinstance(self.stated_classes, tuple):
@@ -127,3 +134,19 @@ def _check_geometry(pair: Pair, mask: StoredMask) -> None:
             f"{pair.image} is {size.spelled_out()} but {pair.mask} is "
             f"{Size(*mask.values.shape)}; a mask must have its image's size"
         )
+
+
+def _check_same_classes(stated: int | tuple[str, ...] | None, learned: tuple[str, ...]) -> None:
+    if stated is None or stated in (learned, len(learned)):
+        return
+    count = stated if isinstance(stated, int) else len(stated)
+    difference = f"the data has {count} classes and the model {len(learned)}"
+    if not isinstance(stated, int) and count == len(learned):
+        label = next(label for label in range(count) if stated[label] != learned[label])
+        difference = (
+            f"class {label} is {stated[label]!r} in the data, {learned[label]!r} in the model"
+        )
+    raise InputError(
+        f"{difference}, so the scores would mean nothing; if the ids do match, pass the model's "
+        "own names or count with --classes"
+    )

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from fcnkit.data.layout import photographs
 from fcnkit.runtime.engines.base import check_finite
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.graph.edit import IMAGE, assemble, tensor_info
@@ -29,12 +28,11 @@ class Samples:
     held_out: list[Path]
 
     @classmethod
-    def choose(cls, folder: Path) -> "Samples":
-        """Spread evenly over the folder."""
-        paths = photographs(folder)
+    def of(cls, paths: Sequence[Path], source: object) -> "Samples":
+        """Spread evenly over the images. `source` says where they are from, for errors."""
         if len(paths) < MIN_IMAGES:
             raise InputError(
-                f"{folder} holds {len(paths)} images; INT8 needs a folder of at least "
+                f"{source} holds {len(paths)} images; INT8 needs at least "
                 f"{MIN_IMAGES}, and about a hundred like those that the model will see is best"
             )
         spread = np.linspace(0, len(paths) - 1, min(len(paths), MAX_IMAGES)).round().astype(int)

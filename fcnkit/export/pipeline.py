@@ -10,6 +10,7 @@ from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra 
 
 from torch import nn
 
+from fcnkit.data.layout import photographs
 from fcnkit.export.calibration import Samples, pieces
 from fcnkit.export.convert import Converter
 from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
@@ -96,7 +97,7 @@ def _calibration_samples(
             "int8 needs --calibrate, a folder of typical images, and has no --raw form"
         )
     check_choice("the target", target or "cpu", INT8_TARGETS)
-    return Samples.choose(Path(calibrate))
+    return Samples.of(photographs(Path(calibrate)), calibrate)
 
 
 _REMEDIES = {

@@ -1,15 +1,19 @@
 """The `.pt` file: `{format, architecture, spec, state_dict}`, tensors and plain data only."""
 
 import io
+import itertools
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from fcnkit.models.fcn import FCN, Architecture
 from fcnkit.models.weights import fill, read_tensors
 from fcnkit.runtime.errors import InputError, ModelError
 from fcnkit.runtime.files import PathLike, write_bytes
+from fcnkit.runtime.sizes import GRID
 from fcnkit.runtime.spec import ModelSpec, check_format
 
 CHECKPOINT_FORMAT = 1
@@ -33,6 +37,8 @@ class Checkpoint:
             ) from error
         with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
             model = FCN(architecture, len(spec.classes))
+            if architecture.pruned:
+                _narrow(model, stored.get("state_dict"), path)
         fill(model, stored.get("state_dict"), path, "copy or train it again")
         return cls(model.eval(), spec)
 
@@ -47,6 +53,40 @@ class Checkpoint:
         buffer = io.BytesIO()  # torch.save would report a full disk as an obscure RuntimeError
         torch.save(stored, buffer)
         write_bytes(path, buffer.getvalue())
+
+    def save_keeping_the_old(self, path: Path) -> Path | None:
+        """Save, and return the new name of the file that was there, if one was."""
+        backup = None
+        if path.exists():
+            names = (path.with_stem(f"{path.stem}.old{number}") for number in itertools.count(1))
+            backup = path.rename(next(name for name in names if not name.exists()))
+        try:
+            self.save(path)
+        except BaseException:
+            if backup:
+                backup.replace(path)
+            raise
+        return backup
+
+
+def _narrow(model: FCN, tensors: Any, path: PathLike) -> None:
+    """Give each layer the width of its stored weight."""
+    try:
+        for name, layer in list(model.named_modules()):
+            if isinstance(layer, nn.Conv2d):
+                outputs, inputs = tensors[f"{name}.weight"].shape[:2]
+                settings: Any = layer.kernel_size, layer.stride, layer.padding
+                outputs = layer.out_channels if layer in model.score_layers else outputs
+                narrow = nn.Conv2d(inputs, outputs, *settings, bias=layer.bias is not None)
+                model.set_submodule(name, narrow)
+            elif isinstance(layer, nn.BatchNorm2d):
+                model.set_submodule(name, nn.BatchNorm2d(len(tensors[f"{name}.weight"])))
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, GRID, GRID))
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise ModelError(
+            f"{path} holds layers that do not join up ({error}); tune again"
+        ) from error
 
 
 def load_model(path: PathLike) -> FCN:

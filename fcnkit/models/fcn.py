@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fcnkit.models.backbones import BACKBONES
+from fcnkit.models.backbones import BACKBONES, Features
 from fcnkit.runtime.errors import check_choice
 
 SKIP_STRIDES = {"fcn32s": (), "fcn16s": (16,), "fcn8s": (16, 8)}
@@ -17,6 +17,7 @@ class Architecture:
     model: str = "fcn8s"
     backbone: str = "resnet18"
     upsample: str = "bilinear"
+    pruned: bool = False  # layers are then as wide as the checkpoint's tensors say
 
     def __post_init__(self) -> None:
         check_choice("the model", self.model, SKIP_STRIDES)
@@ -56,12 +57,20 @@ class FCN(nn.Module):
         )
         self.upsample = _upsampling(class_count, min(self.skip_strides, default=32), learned)
 
+    @property
+    def score_layers(self) -> list[nn.Module]:
+        return [self.score[-1], *self.skips]
+
     def forward(self, image: Tensor) -> Tensor:
+        return self.upsample(self.backbone_and_scores(image)[1])
+
+    def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
+        """The backbone's features, and the scores before their last upsampling."""
         features = self.backbone(image)
         scores = self.score(features[32])
         for stride, skip, double in zip(self.skip_strides, self.skips, self.doublings, strict=True):
             scores = double(scores) + skip(features[stride])
-        return self.upsample(scores)
+        return features, scores
 
 
 def _silent_score_layer(channels: int, class_count: int) -> nn.Conv2d:

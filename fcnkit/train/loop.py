@@ -38,7 +38,7 @@ def fit(
     """Train the checkpoint's model in place, pausing after each epoch with it in eval mode."""
     model, spec = checkpoint.model, checkpoint.spec
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    loader = _loader(Crops(split, spec, recipe), recipe, device)
+    loader = crop_loader(Crops(split, spec, recipe), recipe, device)
     optimiser, schedule = recipe.optimiser(model, recipe.epochs * len(loader))
     dtype = fastest_dtype(device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
@@ -87,7 +87,7 @@ def _loss(scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return total / (targets != VOID).sum().clamp(min=1)
 
 
-def _loader(
+def crop_loader(
     crops: Crops, recipe: Recipe, device: torch.device
 ) -> DataLoader[tuple[torch.Tensor, torch.Tensor]]:
     # On a CPU the network needs every core, and decoding is a small part of a step.

@@ -66,10 +66,10 @@ class Recipe:
             weight_decay=decay,
             fused=True,
         )
-        return adamw, LambdaLR(adamw, lambda step: _one_cycle((step + 0.5) / steps))
+        return adamw, LambdaLR(adamw, lambda step: one_cycle((step + 0.5) / steps))
 
 
-def _one_cycle(progress: float) -> float:
+def one_cycle(progress: float) -> float:
     if progress < WARM_UP:
         return progress / WARM_UP
     return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2

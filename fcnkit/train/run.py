@@ -1,6 +1,5 @@
 """One training run, from a data folder to a checkpoint."""
 
-import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +61,7 @@ def train(
             f"pixel accuracy {epoch.pixel_accuracy:.1%}, mIoU {epoch.miou:.1%}"
         )
         if epoch.number == recipe.epochs:  # first, so that nothing in `val` can cost the run
-            earlier_model = _save_keeping_the_old(checkpoint, output)
+            earlier_model = checkpoint.save_keeping_the_old(output)
         if validation and (recipe.epochs - epoch.number) % interval == 0:
             accuracy = _validate(checkpoint, validation)
             line += f"; val: pixel accuracy {accuracy.pixel_accuracy:.1%}, mIoU {accuracy.miou:.1%}"
@@ -98,17 +97,3 @@ def _read_data(data: Path, options: DataOptions) -> tuple[Split, Split | None, t
 def _validate(checkpoint: Checkpoint, split: Split) -> Accuracy:
     segment = Segmenter(TorchEngine(checkpoint.model, checkpoint.spec))
     return score(lambda image: segment(image).mask, split, checkpoint.spec.classes)
-
-
-def _save_keeping_the_old(checkpoint: Checkpoint, output: Path) -> Path | None:
-    backup = None
-    if output.exists():
-        names = (output.with_stem(f"{output.stem}.old{number}") for number in itertools.count(1))
-        backup = output.rename(next(name for name in names if not name.exists()))
-    try:
-        checkpoint.save(output)
-    except BaseException:
-        if backup:
-            backup.replace(output)
-        raise
-    return backup

@@ -1,6 +1,6 @@
 """Opening any MODEL that the command line takes: `.onnx`, `.engine` or `.pt`."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,9 +24,20 @@ def read_exported(path: Path) -> ModelFile | BuiltEngine:
     return BuiltEngine.load(path) if is_engine_file(path) else ModelFile.load(path)
 
 
-def open_model(path: Path, engine: str, options: EngineOptions) -> Engine:
-    if not is_checkpoint(path):
+def open_model(
+    path: Path,
+    engine: str,
+    options: EngineOptions,
+    images: Sequence[Path] = (),
+    max_side: int | None = None,
+) -> Engine:
+    """If a TensorRT engine gets built, it has room for `images`, shrunk as they will be."""
+    if is_engine_file(path):
         return open_engine(path, engine, options)
+    if not is_checkpoint(path):
+        model = ModelFile.load(path)
+        options = with_room_for(images, options, engine, max_side or model.spec.max_side)
+        return open_engine(model, engine, options)
     if engine not in ("auto", "pytorch") or options.precision not in (None, "fp32"):
         raise InputError(
             f"{path} is a checkpoint, which runs only on PyTorch and in fp32; run "
@@ -40,20 +51,15 @@ def open_model(path: Path, engine: str, options: EngineOptions) -> Engine:
 
 
 def with_room_for(
-    images: Iterable[Path],
-    options: EngineOptions,
-    model: Path,
-    engine: str,
-    max_side: int | None = None,
+    images: Sequence[Path], options: EngineOptions, engine: str, max_side: int | None
 ) -> EngineOptions:
-    """Options under which a TensorRT engine, if one gets built, takes all of these images."""
-    if engine not in ("trt", "auto") or is_checkpoint(model) or is_engine_file(model):
+    if not images or engine not in ("trt", "auto"):
         return options
     try:
         require_engine("trt", options.device)
     except SetupError:
         return options
-    max_side, largest = max_side or ModelFile.load(model).spec.max_side, DEFAULT_MAX
+    largest = DEFAULT_MAX
     for path in images:
         with suppress(InputError), open_image(path) as image:  # a bad one is reported in its turn
             size = upright_size(image).shrunk(max_side)

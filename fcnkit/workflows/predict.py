@@ -15,7 +15,7 @@ from fcnkit.runtime.files import check_output
 from fcnkit.runtime.images import find_images, open_image, save_image
 from fcnkit.runtime.segmentation import PREDICTED
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.workflows.open_model import open_model, with_room_for
+from fcnkit.workflows.open_model import open_model
 
 MASK_SUFFIX, OVERLAY_SUFFIX = ".png", ".overlay.jpg"
 
@@ -44,8 +44,8 @@ def predict(
         image: [folder / f"{stem}{end}" for end in suffixes] for image, stem in stems.items()
     }
     _check_outputs(outputs)
-    options = with_room_for(outputs, options, model, engine, max_side)
-    with Segmenter(open_model(model, engine, options), max_side=max_side) as segment:
+    opened = open_model(model, engine, options, list(outputs), max_side)
+    with Segmenter(opened, max_side=max_side) as segment:
         done = Predictions(segment.engine)
         for image, paths in outputs.items():
             try:

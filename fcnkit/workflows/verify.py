@@ -14,7 +14,7 @@ from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.sizes import MAX_PIXELS
 from fcnkit.runtime.spec import ModelSpec
-from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported, with_room_for
+from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def verify(
     if images and not photos:
         raise InputError(f"{images} is not a folder with images in it; check the path")
     probes = read_exported(model).probes
-    options = with_room_for(photos, options, model, engine, max_side=MAX_PIXELS)
-    with open_model(model, engine, replace(options, check_probes=False)) as running:
+    options = replace(options, check_probes=False)
+    with open_model(model, engine, options, photos, max_side=MAX_PIXELS) as running:
         if reference:
             parity, inputs, faults = _against_checkpoint(running, probes, reference, photos)
         else:

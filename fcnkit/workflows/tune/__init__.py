@@ -1,0 +1,1 @@
+"""`tune`: the fastest model for this machine within a budget of accuracy."""

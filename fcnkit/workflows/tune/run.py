@@ -1,0 +1,98 @@
+"""`tune` from end to end: check the inputs, search, and write the winner."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fcnkit.data.dataset import DataOptions, Dataset
+
+from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra that brings torch)
+
+import torch
+
+from fcnkit.report.plots import Point, figures, plot_trade_off
+from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.files import check_output
+from fcnkit.runtime.images import open_image
+from fcnkit.train.prune import pruning_library
+from fcnkit.workflows.open_model import with_room_for
+from fcnkit.workflows.tune.search import Search
+from fcnkit.workflows.tune.trials import Budget, Judge, Trial
+
+MAX_VALIDATION_IMAGES = 500
+
+
+@dataclass(frozen=True)
+class Tuned:
+    files: list[Path]  # the .onnx, the .pt and the plot
+    earlier_model: Path | None  # where a .pt of that name went
+    engine: str
+    images: int
+    classes: list[str]
+    chosen: Trial
+    trials: list[Trial]  # the plain export first
+
+
+def tune(
+    source: Path,
+    data: Path,
+    output: Path | None,
+    budget: Budget,
+    minutes: float,
+    engine: str,
+    options: EngineOptions,
+    data_options: DataOptions,
+) -> Tuned:
+    deadline = time.monotonic() + 60 * minutes
+    if not math.isfinite(minutes + budget.max_drop + budget.max_class_drop):
+        raise InputError("--minutes, --max-drop and --max-class-drop must be finite numbers")
+    output = output or source.with_name(f"{source.stem}.tuned.onnx")
+    check_output(output, (".onnx",), source)
+    weights, plot = output.with_suffix(".pt"), output.with_suffix(".png")
+    for path in (weights, plot):
+        check_output(path, (path.suffix,), source)
+    figures(), pruning_library()  # if one is missing, say so now
+
+    original, dataset = Checkpoint.load(source), Dataset(data, data_options)
+    training, validation = (
+        dataset.split_for(name, original.spec.classes) for name in ("train", "val")
+    )
+    step = -(-len(validation) // MAX_VALIDATION_IMAGES)
+    validation = replace(validation, pairs=validation.pairs[::step])
+    photos = [pair.image for pair in validation.pairs]
+    options = with_room_for(photos, options, engine, original.spec.max_side)
+
+    torch.manual_seed(0)
+    judge = Judge(validation, budget)
+    search = Search(original, training, judge, engine, options, _usual_longer_side(photos))
+    search.run(deadline)
+
+    best = search.best
+    checkpoint = Checkpoint(best.network, replace(original.spec, max_side=best.model.spec.max_side))
+    earlier_model = checkpoint.save_keeping_the_old(weights)
+    best.model.save(output)
+    _plot(judge.trials, best.trial, budget, plot)
+    return Tuned(
+        [output, weights, plot], earlier_model, search.engine, len(validation),
+        list(original.spec.classes), best.trial, judge.trials,
+    )  # fmt: skip
+
+
+def _usual_longer_side(photos: list[Path]) -> int:
+    sides = []
+    for path in photos:
+        with open_image(path) as image:
+            sides.append(max(image.size))
+    return sorted(sides)[len(sides) // 2]
+
+
+def _plot(trials: list[Trial], chosen: Trial, budget: Budget, path: Path) -> None:
+    def kind(trial: Trial) -> str:
+        return "chosen" if trial is chosen else f"{'within' if trial.fits else 'over'} the budget"
+
+    points = [
+        Point(str(each.settings), each.milliseconds, each.miou, kind(each)) for each in trials
+    ]
+    plot_trade_off(points, trials[0].miou - budget.max_drop / 100, path)

@@ -1,0 +1,172 @@
+"""The order in which `tune` pulls its levers: precision, then image size, then pruning."""
+
+import copy
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from fcnkit.data.dataset import Split
+from fcnkit.export.calibration import Samples, pieces
+from fcnkit.export.convert import Converter
+from fcnkit.export.pipeline import check
+from fcnkit.models import FCN, Checkpoint
+from fcnkit.models.engine import best_device
+from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.engines.choose import open_engine
+from fcnkit.runtime.engines.cpu import CpuEngine
+from fcnkit.runtime.errors import CheckFailedError
+from fcnkit.runtime.graph.half import at_precision
+from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.sizes import GRID
+from fcnkit.train.distil import distil, endless_inputs
+from fcnkit.train.prune import prune
+from fcnkit.workflows.tune.trials import Judge, Settings, Trial
+
+LOWER_PRECISIONS = {"cpu": ("int8",), "cuda": ("fp16",), "trt": ("fp16", "int8")}
+FLOAT_LAYERS = (0, 1, 2, 4, 8)
+PRUNED_SHARES = (0.25, 0.5)
+SIDE_STEP = 0.9
+WORTHWHILE = 0.95  # of the best latency so far; a smaller gain may be the machine's noise
+LEAST_DISTILLING_SECONDS = 30
+PRUNING_BATCHES, SENSITIVITY_IMAGES = 32, 6
+
+log = logging.getLogger("fcnkit")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    trial: Trial
+    network: FCN
+    model: ModelFile
+
+
+class Search:
+    """Fits on `training`; only the judge sees the validation images."""
+
+    best: Candidate
+
+    def __init__(
+        self,
+        original: Checkpoint,
+        training: Split,
+        judge: Judge,
+        engine: str,
+        options: EngineOptions,
+        longest_side: int,
+    ) -> None:
+        self._original, self._training, self._judge = original, training, judge
+        self.engine, self._options = engine, options
+        self._samples = Samples.of([pair.image for pair in training.pairs], "the train split")
+        self._longest_side = min(longest_side, original.spec.max_side or longest_side)
+
+    def run(self, deadline: float) -> None:
+        """The plain export is always tried; nothing else starts after the deadline."""
+        self._deadline, began = deadline, time.monotonic()
+        teacher = network = self._original.model
+        converter = Converter(network, self._original.spec)
+        plain = converter.in_float()
+        check(plain, network)
+        with open_engine(plain, self.engine, self._options) as engine:
+            self.engine = engine.name
+            self.best = Candidate(self._judge.try_out(engine, Settings()), network, plain)
+        self._explore(network, converter, pruned=0)
+
+        exploring, kept = time.monotonic() - began, 1.0
+        for stage, share in enumerate(PRUNED_SHARES):
+            seconds = (deadline - time.monotonic()) / (len(PRUNED_SHARES) - stage) - exploring
+            if seconds < LEAST_DISTILLING_SECONDS:
+                log.info("too little time is left to prune further; raise --minutes for that")
+                return
+            log.info("pruning %.0f%%, then distilling for %.0f s", 100 * share, seconds)
+            network, kept = self._pruned(network, teacher, (1 - share) / kept, seconds), 1 - share
+            self._explore(network, Converter(network, self._original.spec), share)
+
+    def _pruned(self, network: FCN, teacher: FCN, keep: float, seconds: float) -> FCN:
+        device, end = best_device(self._options.device), time.monotonic() + seconds
+        student, teacher = (copy.deepcopy(each).to(device) for each in (network, teacher))
+        spec = replace(self._original.spec, max_side=self.best.model.spec.max_side)
+        batches = endless_inputs(self._training, spec, device)
+        prune(student, keep, itertools.islice(batches, PRUNING_BATCHES))
+        distil(student, teacher, batches, end - time.monotonic())
+        return student.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+    def _explore(self, network: FCN, converter: Converter, pruned: float) -> None:
+        """For each precision, the first form that fits, at ever smaller sizes."""
+        fitted = False
+        for precision in LOWER_PRECISIONS[self.engine]:
+            for settings, model in self._forms(converter, Settings(precision, pruned=pruned)):
+                if self._shrink(network, model, settings):
+                    fitted = True
+                    break
+        if not fitted:
+            self._shrink(network, converter.in_float(), Settings(pruned=pruned))
+
+    def _forms(
+        self, converter: Converter, settings: Settings
+    ) -> Iterator[tuple[Settings, ModelFile]]:
+        if settings.precision == "fp16":
+            yield settings, at_precision(converter.in_float(), "fp16")
+            return
+        layers: list[str] = []
+        # A pruned network that misses the budget does so for its pruning, not its rounding.
+        for count in FLOAT_LAYERS[:1] if settings.pruned else FLOAT_LAYERS:
+            if count and not layers:
+                layers = self._by_sensitivity(converter)
+            if self._out_of_time():
+                return
+            model = converter.in_int8(self._samples.calibration, self.engine, layers[:count])
+            yield replace(settings, float_layers=count), model
+
+    def _by_sensitivity(self, converter: Converter) -> list[str]:
+        """First, the layer that changes most pixels when it alone is quantised."""
+        images = self._samples.held_out[:SENSITIVITY_IMAGES]
+        batches = list(itertools.islice(pieces(images, self._original.spec.max_side), len(images)))
+        layers, changed = converter.int8_layers(), {}
+        with CpuEngine(converter.in_float()) as engine:
+            expected = [engine.masks(batch) for batch in batches]
+        for layer in itertools.takewhile(lambda _: not self._out_of_time(), layers):
+            model = converter.in_int8(self._samples.calibration, self.engine, set(layers) - {layer})
+            with CpuEngine(model) as engine:
+                pairs = zip(map(engine.masks, batches), expected, strict=True)
+                changed[layer] = sum(np.count_nonzero(ours != theirs) for ours, theirs in pairs)
+        return sorted(changed, key=changed.__getitem__, reverse=True)
+
+    def _shrink(self, network: FCN, model: ModelFile, settings: Settings) -> bool:
+        """Try smaller sides until two running miss the budget, and say whether any fitted."""
+        if self._out_of_time():
+            return False
+        fitted, misses = False, 0
+        try:
+            check(model, network, self._samples.held_out)
+            engine = open_engine(model, self.engine, self._options)
+        except CheckFailedError as error:
+            log.info("%s: left out, as %s", settings, error)
+            return False
+        with engine:
+            for side in self._sides():
+                sized = replace(settings, max_side=side)
+                if sized == Settings():
+                    continue
+                if misses == 2 or self._out_of_time():
+                    break
+                trial = self._judge.try_out(engine, sized)
+                fitted, misses = fitted or trial.fits, 0 if trial.fits else misses + 1
+                if trial.fits and trial.milliseconds < WORTHWHILE * self.best.trial.milliseconds:
+                    spec = replace(model.spec, max_side=side or model.spec.max_side)
+                    self.best = Candidate(trial, network, replace(model, spec=spec))
+        return fitted
+
+    def _sides(self) -> Iterator[int | None]:
+        """None for the image's own size, then multiples of 32, which need no padding."""
+        yield None
+        side = self._longest_side
+        while (side := min(round(side * SIDE_STEP / GRID), (side - 1) // GRID) * GRID) >= 2 * GRID:
+            yield side
+
+    def _out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
