@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint models race gpu-check
+.PHONY: demo test lint models tuned race gpu-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
@@ -28,8 +28,15 @@ trained/fcn32s.pt: | .venv/demo-ready
 	$(BIN)/fcnkit train "$(VOC)" -o $@ --model fcn32s --upsample learned --epochs 5 \
 		--batch-size 36 --crop 320x480 --optimizer sgd --lr 0.01 --weight-decay 0.001 --no-augment
 
-race: models
-	$(BIN)/python -m benchmarks.race_cpu --photos "$(VOC)/JPEGImages"
+tuned: trained/fcn8s.tuned.onnx
+
+trained/fcn8s.tuned.onnx: trained/fcn8s.pt
+	$(BIN)/fcnkit tune $< "$(VOC)" --max-drop 1 --minutes 30
+
+race: models .venv/race-ready
+	$(BIN)/python -m benchmarks.race_cpu "$(VOC)"
+	$(BIN)/python -m benchmarks.race_models "$(VOC)/JPEGImages"
+	$(BIN)/python -m benchmarks.race_predict "$(VOC)/JPEGImages"
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check
@@ -44,3 +51,7 @@ $(BIN)/python:
 .venv/dev-ready: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@ .venv/demo-ready
+
+.venv/race-ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[train,cpu]" openvino nncf
+	touch $@

@@ -1,73 +1,184 @@
-"""fcnkit's cpu engine against the stock ONNX Runtime script: same weights, same photos, fp32."""
+"""The CPU race: fcnkit against PyTorch, ONNX Runtime and OpenVINO, interleaved, on real photos."""
 
 import argparse
 import itertools
-from collections.abc import Callable
+import subprocess
+import sys
+import time
+from collections import deque
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
+import torch
 
-from benchmarks.weights import as_onnx, checkpoint_for
-from fcnkit import Segmenter
-from fcnkit.export.plain import plain_graph
+from benchmarks.cpu_peers import Entrant, file_of, script_of, stream_of
+from benchmarks.race_files import prepare, with_classes
+from benchmarks.weights import TRAINED, checkpoint_for
+from fcnkit.data.dataset import DataOptions, Dataset, Split
 from fcnkit.measure.latency import race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture, Checkpoint
-from fcnkit.models.fcn import ARCHITECTURES
-from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.images import Pixels, find_images, read_image, resize_image
+from fcnkit.runtime.confusion import Confusion
+from fcnkit.runtime.images import resize_image
 from fcnkit.runtime.sizes import Size
+from fcnkit.train.recipe import fastest_dtype
 
-PHOTO_COUNT = 12
-
-
-def stock_script(checkpoint: Checkpoint) -> Callable[[Pixels], np.ndarray]:
-    """NumPy normalisation, the plain export with every graph optimisation, NumPy argmax."""
-    graph = plain_graph(checkpoint.model, len(checkpoint.spec.classes))
-    session = onnxruntime.InferenceSession(graph.SerializeToString())
-    mean, std = np.float32(checkpoint.spec.mean), np.float32(checkpoint.spec.std)
-
-    def segment(image: Pixels) -> np.ndarray:
-        height, width, _ = image.shape
-        if height % 32 or width % 32:
-            image = np.pad(image, ((0, -height % 32), (0, -width % 32), (0, 0)), "edge")
-        batch = ((image.astype(np.float32) / 255 - mean) / std).transpose(2, 0, 1)[None]
-        return session.run(None, {"image": batch})[0].argmax(1)[0, :height, :width]
-
-    return segment
+USUAL, HD = Size(320, 480), Size(1080, 1920)
+CALIBRATION_IMAGES, PHOTOS, STREAM_FRAMES, VAL_BLOCK = 32, 4, 8, 8
 
 
-def race_model(architecture: Architecture, photos: list[Pixels], rounds: int) -> str:
-    checkpoint, weights = checkpoint_for(architecture)
-    stock, ours = stock_script(checkpoint), Segmenter(CpuEngine(as_onnx(checkpoint, raw=False)))
-    agreement = np.mean([stock(photo) == ours(photo).mask for photo in photos[:2]])
-    if agreement < 0.9999:
-        raise SystemExit(f"{architecture}: only {agreement:.3%} of pixels agree; the race is void")
-    theirs, mine = itertools.cycle(photos), itertools.cycle(photos)
-    calls = {"stock": lambda: stock(next(theirs)), "fcnkit": lambda: ours(next(mine)).mask}
-    times = race(calls, rounds, turn_seconds=0, turn_calls=4)
-    slow, fast = times["stock"].p50_ms, times["fcnkit"].p50_ms
-    return f"| {architecture} | {weights} | {slow:.1f} | {fast:.1f} | {slow / fast:.2f}x |"
+class Case(NamedTuple):
+    model: str
+    size: Size = USUAL
+    batch: int = 1
+    stream: bool = False
+    memory: bool = False
+
+    def __str__(self) -> str:
+        how = ", stream" if self.stream else f", batch {self.batch}" if self.batch > 1 else ""
+        return f"{self.model}, {self.size}{how}"
+
+
+CASES = (
+    Case("fcn8s", memory=True),
+    Case("fcn32s learned"),
+    Case("fcn8s", Size(96, 128)),
+    Case("fcn8s", Size(375, 500)),
+    Case("fcn8s", HD, memory=True),
+    Case("fcn8s", batch=4),
+    Case("fcn8s", stream=True),
+    Case("fcn8s 2 classes"),
+    Case("fcn8s 150 classes"),
+    Case("fcn8s vgg16"),
+)
+
+
+def checkpoint_of(model: str) -> Checkpoint:
+    if model == "fcn8s vgg16":
+        return checkpoint_for(Architecture(backbone="vgg16"))[0]
+    checkpoint = Checkpoint.load(TRAINED / f"{model.split()[0]}.pt")
+    return with_classes(checkpoint, int(model.split()[1])) if "classes" in model else checkpoint
+
+
+def peers() -> list[Entrant]:
+    floats = ["fp32", "bf16"] if fastest_dtype(torch.device("cpu")) == torch.bfloat16 else ["fp32"]
+    kinds = {"onnxruntime": ["fp32", "int8"], "openvino": [*floats, "int8"]}
+    return [Entrant("pytorch", precision, "stock") for precision in floats] + [
+        Entrant(library, precision, form)
+        for library, precisions in kinds.items()
+        for precision in precisions
+        for form in ("stock", "argmax")
+    ]
+
+
+def time_case(folder: Path, case: Case, photos: list[np.ndarray]) -> dict[Entrant, float]:
+    """Milliseconds an image. In each turn, every entrant gets the same photos."""
+    sized = [resize_image(photo, case.size) for photo in photos]
+    batches = [np.stack([photo] * case.batch) for photo in sized]
+    forms = [""] if case.stream else ["", "trunk"]
+    ours = [Entrant("fcnkit", precision, form) for precision in ("fp32", "int8") for form in forms]
+    calls = {}
+    for entrant in (*peers(), *ours):
+        if case.stream:
+            frames = list(itertools.islice(itertools.cycle(batches), STREAM_FRAMES))
+            calls[entrant] = partial(
+                lambda run, frames: deque(run(frames), 0), stream_of(folder, entrant), frames
+            )
+        else:
+            calls[entrant] = partial(
+                lambda run, feed: run(next(feed)),
+                script_of(folder, entrant),
+                itertools.cycle(batches),
+            )
+    slow = case.stream or case.batch > 1 or case.size == HD or "vgg" in case.model
+    times = race(calls, 3 if slow else 8, turn_seconds=0, turn_calls=1 if slow else 4, warm_up=1)
+    images = STREAM_FRAMES if case.stream else case.batch
+    return {entrant: latency.p50_ms / images for entrant, latency in times.items()}
+
+
+def peak_memory(folder: Path, entrant: Entrant, photo: np.ndarray) -> str:
+    np.save(folder / "photo.npy", photo[None])
+    command = [sys.executable, "-m", "benchmarks.cpu_peers", folder, folder / "photo.npy", *entrant]
+    peak = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return f"{float(peak):.0f}"
+
+
+def summary(name: object, ms: dict[Entrant, float]) -> list[str]:
+    """A row for each of our precisions: how many times faster we are than each kind of peer."""
+    rows = []
+    for precision in ("fp32", "int8"):
+        ours, cells = ms[Entrant("fcnkit", precision, "")], []
+        for form in ("stock", "argmax"):
+            rivals = [peer for peer in peers() if peer[1:] == (precision, form)]
+            best = min(rivals, key=ms.__getitem__)
+            cells.append(f"{ms[best] / ours:.2f}x {best.library}")
+        trunk = ms.get(Entrant("fcnkit", precision, "trunk"))
+        cells.append(f"{ours / trunk:.2f}" if trunk else "")
+        rows.append(f"| {name} | {precision} | {ours:.1f} | {' | '.join(cells)} |")
+    return rows
+
+
+def race_on_val(folder: Path, split: Split) -> list[str]:
+    """Every image at its own size; the tuned model, if `make tuned` has made one, runs too."""
+    entrants = [*peers(), Entrant("fcnkit", "fp32", ""), Entrant("fcnkit", "int8", "")]
+    if (TRAINED / "fcn8s.tuned.onnx").exists():
+        entrants.append(Entrant("fcnkit", "", "tuned"))
+        file_of(folder, entrants[-1]).write_bytes((TRAINED / "fcn8s.tuned.onnx").read_bytes())
+    examples = sorted(split, key=lambda example: Size(*example[1].shape).padded())
+    seconds, scores = dict.fromkeys(entrants, 0.0), {each: Confusion(21) for each in entrants}
+    for _, alike in itertools.groupby(examples, lambda example: Size(*example[1].shape).padded()):
+        group = list(alike)
+        scripts = {entrant: script_of(folder, entrant) for entrant in entrants}
+        for first, entrant in itertools.product(range(0, len(group), VAL_BLOCK), entrants):
+            scripts[entrant](group[first][0][None])  # compiling for a shape is not timed
+            for image, truth in group[first : first + VAL_BLOCK]:
+                began = time.perf_counter()
+                mask = scripts[entrant](image[None])[0]
+                seconds[entrant] += time.perf_counter() - began
+                scores[entrant].add(truth, mask.astype(np.uint8))
+    ms = {entrant: 1000 * total / len(examples) for entrant, total in seconds.items()}
+    fastest = min(ms[peer] for peer in peers())
+    print("\nfcn8s on val\n\n| entrant | mean ms | mIoU | speed of the fastest peer |")
+    for entrant, each in ms.items():
+        print(f"| {entrant} | {each:.1f} | {scores[entrant].miou:.2%} | {fastest / each:.2f}x |")
+    return summary("fcn8s, val", ms)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", type=Path, required=True, help="a folder of photographs")
-    parser.add_argument("--size", type=Size.parse, default=Size(320, 480))
-    parser.add_argument("--only", default="", help="part of a model's name")
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("data", type=Path, help="the VOC folder that `make models` trained on")
+    parser.add_argument("--only", default="", help="part of a case's name; `val` is the last")
     arguments = parser.parse_args()
-    paths = find_images(arguments.photos)[:PHOTO_COUNT]
-    if not paths:
-        parser.error(f"{arguments.photos} holds no images")
-    photos = [resize_image(read_image(path), arguments.size) for path in paths]
+    dataset = Dataset(arguments.data, DataOptions())
+    training, validation = dataset.layout.pairs("train"), dataset.split("val")
+    calibration = [pair.image for pair in training[:: len(training) // CALIBRATION_IMAGES]]
+    photos = [validation[index][0] for index in range(PHOTOS)]
 
-    print(describe_machine(), f"ONNX Runtime {onnxruntime.__version__}, {arguments.size}\n")
-    print("| model | weights | stock ms | fcnkit ms | ratio |\n| --- | --- | --: | --: | --: |")
-    for architecture in ARCHITECTURES:
-        if arguments.only in str(architecture):
-            print(race_model(architecture, photos, arguments.rounds), flush=True)
+    def folder_of(model: str) -> Path:
+        folder = TRAINED / "race" / model.replace(" ", "-")
+        prepare(folder, checkpoint_of(model), calibration)
+        return folder
+
+    print(
+        describe_machine(),
+        {name: version(name) for name in ("torch", "onnxruntime", "openvino", "nncf")},
+    )
+    rows = []
+    for case in (case for case in CASES if arguments.only in str(case)):
+        folder = folder_of(case.model)
+        ms, photo = time_case(folder, case, photos), resize_image(photos[0], case.size)
+        print(f"\n{case}\n\n| entrant | ms | peak MB |")
+        for entrant, each in ms.items():
+            memory = peak_memory(folder, entrant, photo) if case.memory else ""
+            print(f"| {entrant} | {each:.1f} | {memory} |", flush=True)
+        rows += summary(case, ms)
+    if arguments.only in "val":
+        rows += race_on_val(folder_of("fcn8s"), validation)
+    print("\n| case | precision | ms | fastest stock | fastest with argmax | of our trunk |")
+    print("\n".join(rows))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,7 @@ from pathlib import Path
 
 import torch
 
-from fcnkit.export.convert import Converter
 from fcnkit.models import FCN, Architecture, Checkpoint
-from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.spec import ModelSpec
 from fcnkit.runtime.voc import VOC_CLASSES
 
@@ -15,14 +13,10 @@ TRAINED = Path(__file__).parent.parent / "trained"
 
 def checkpoint_for(architecture: Architecture) -> tuple[Checkpoint, str]:
     """From `make models` if that trains this network, else untrained; and which it is."""
-    for path in sorted(TRAINED.glob("*.pt")):
+    for path in TRAINED.glob(f"{architecture.model}.pt"):
         checkpoint = Checkpoint.load(path)
         if checkpoint.model.architecture == architecture:
             return checkpoint, "trained"
     torch.manual_seed(0)
     untrained = FCN(architecture, len(VOC_CLASSES)).eval()
     return Checkpoint(untrained, ModelSpec(VOC_CLASSES)), "untrained"
-
-
-def as_onnx(checkpoint: Checkpoint, *, raw: bool) -> ModelFile:
-    return Converter(checkpoint.model, checkpoint.spec).in_float(raw=raw)

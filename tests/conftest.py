@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -9,7 +10,7 @@ from fcnkit.models import Architecture
 from fcnkit.runtime.gpu import device
 from fcnkit.runtime.sizes import Size
 from fcnkit.workflows.tiny_model import tiny_model
-from tests.helpers import lively_checkpoint, skip_with_a_gpu
+from tests.helpers import CHECKOUT, lively_checkpoint, run, skip_with_a_gpu
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -42,6 +43,19 @@ def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("tiny") / "tiny.onnx"
     tiny_model().save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """Where `fcnkit demo` ran, and what it printed."""
+    folder = tmp_path_factory.mktemp("a folder with spaces")
+    return folder, run(sys.executable, CHECKOUT / "cli.py", "demo", folder=folder)
+
+
+@pytest.fixture(scope="session")
+def demo_checkpoint(demo):
+    """A model that has really been trained."""
+    return demo[0] / "demo/fcn8s.pt"
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -102,3 +103,9 @@ def change_constant(graph, name, change):
 
 def nodes(graph, op_type):
     return [node for node in graph.node if node.op_type == op_type]
+
+
+def run(*command, folder):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

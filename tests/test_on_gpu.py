@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from fcnkit import Segmenter
+from fcnkit.data.layout import photographs
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.convert import Converter
 from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
+from fcnkit.models import Checkpoint
 from fcnkit.models.fcn import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.base import EngineOptions
@@ -100,3 +102,12 @@ def test_training(tmp_path):
     arguments = ["-o", tmp_path / "m.pt", "--no-pretrained", "--crop", "96x128", "--epochs", 10]
     assert "on cuda" in fcnkit("train", tmp_path, *arguments).err
     assert fcnkit("eval", tmp_path / "m.pt", tmp_path, "--json").json["miou"] > 0.6
+
+
+def test_int8_on_tensorrt(checkpoint, tmp_path):
+    skip_without("trt")
+    draw_shapes(tmp_path, {"train": 16}, Size(96, 128))
+    loaded = Checkpoint.load(checkpoint)
+    model = Converter(loaded.model, loaded.spec).in_int8(photographs(tmp_path), "trt")
+    with open_engine(model, "trt", EngineOptions(check_probes=False)) as engine:
+        assert engine.probe(model.probes).faults == []

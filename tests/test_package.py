@@ -7,15 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from tests.helpers import CHECKOUT, fcnkit
-
-
-def run(*command, folder):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from tests.helpers import CHECKOUT, fcnkit, run
 
 
 def oldest_python():
@@ -27,12 +19,6 @@ def oldest_python():
         if each and not subprocess.run([each, "-V"], capture_output=True).returncode
     )
     return next(works, sys.executable)
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("a folder with spaces")
-    return folder, run(sys.executable, CHECKOUT / "cli.py", "demo", folder=folder)
 
 
 def test_the_demo_learns_and_its_next_commands_work(demo):

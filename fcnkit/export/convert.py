@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import ModelProto
 from torch import nn
@@ -57,12 +58,7 @@ class Converter:
             self._observed[key] = observe(graph, Int8Plan(graph, target).tensors, batches)
         graph = Int8Plan(graph, target, keep_float).apply(self._observed[key])
 
-        # The probes lie outside the calibrated ranges, so PyTorch's answers no longer hold for
-        # them. The graph's own, computed in float, still show an engine that gets it wrong.
-        options = session_options(integers=False)
-        session = open_session(graph.SerializeToString(), self._name, options)
-        answer = answer_from(session.run(None, {IMAGE: self._probes.images})[0])
-        probes = replace(self._probes, answer=answer)
+        probes = _answered_by(graph, self._probes, self._name)
         return self._file(graph, probes, raw=False, precision="int8", target=target)
 
     def _file(self, graph: ModelProto, probes: Probes, **form: Any) -> ModelFile:
@@ -72,6 +68,24 @@ class Converter:
             spec = replace(spec, head_input=head_input)
             self.notes = [f"the upsampling runs as written: {declined}"] if declined else []
         return ModelFile(self._name, graph, spec, {PROBES_KEY: json.dumps(probes.to_dict())})
+
+
+def _answered_by(graph: ModelProto, probes: Probes, name: str) -> Probes:
+    """The probes with an INT8 graph's own answers, computed in float.
+
+    They lie outside the calibrated ranges, so PyTorch's answers no longer hold for them. Right
+    engines differ too, as one value rounded the other way changes the rounding of all after it.
+    Nudging a few pixels has the same effect, so it shows which leads are small enough to be ties.
+    """
+    session = open_session(graph.SerializeToString(), name, session_options(integers=False))
+    nudged = probes.images ^ (np.random.default_rng(0).random(probes.images.shape) < 1 / 16)
+    scores, others = (session.run(None, {IMAGE: each})[0] for each in (probes.images, nudged))
+    answer, axes = answer_from(scores), (1, 2, 3)
+    noise = np.abs(scores - others).max(axis=axes) / np.maximum(
+        np.abs(scores).max(axis=axes), 1e-30
+    )
+    leads = answer.leads * (answer.leads > 2 * noise.max())  # two scores can each move that far
+    return replace(probes, answer=replace(answer, leads=leads))
 
 
 def _check_scores_shape(module: nn.Module, spec: ModelSpec) -> None:

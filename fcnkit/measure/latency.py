@@ -3,11 +3,14 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 WARM_UP_CALLS = 5  # enough for a GPU engine to capture its graph
 MIN_CALLS = 10
+
+_Name = TypeVar("_Name")
 
 
 @dataclass(frozen=True)
@@ -42,15 +45,19 @@ def measure(call: Callable[[], object], seconds: float) -> Latency:
 
 
 def race(
-    calls: Mapping[str, Callable[[], object]], rounds: int, turn_seconds: float, turn_calls: int = 1
-) -> dict[str, Latency]:
+    calls: Mapping[_Name, Callable[[], object]],
+    rounds: int,
+    turn_seconds: float,
+    turn_calls: int = 1,
+    warm_up: int = WARM_UP_CALLS,
+) -> dict[_Name, Latency]:
     """Time rivals in turns, so that a noisy machine slows them all alike.
 
     The first call of each turn is not timed: it meets the last rival's spinning threads.
     """
-    durations: dict[str, list[float]] = {name: [] for name in calls}
+    durations: dict[_Name, list[float]] = {name: [] for name in calls}
     for call in calls.values():
-        time_calls(call, 0, WARM_UP_CALLS)
+        time_calls(call, 0, warm_up)
     for _ in range(rounds):
         for name, call in calls.items():
             call()

@@ -22,8 +22,8 @@ class Gate(NamedTuple):
 GATES = {
     "fp32": Gate(5e-5, 0.999, 0.99),
     "fp16": Gate(1e-2, 0.995, 0.95),
-    # For probes, whose answers in an INT8 file are those of its own graph, computed in float.
-    "int8": Gate(4e-2, 0.97, 0.95, ties_count_for_iou=False),
+    # For an INT8 file's probes, in which export has set the leads within its noise to zero.
+    "int8": Gate(1e-3, 0.9, 0.99, ties_count_for_iou=False),
 }
 INT8_AGAINST_PYTORCH = Gate(2e-2, 0.95, 0.5, clear_differences=0.02, ties_count_for_iou=False)
 # A class of a few pixels cannot hold an IoU; so many may change hands, each still only at a tie.

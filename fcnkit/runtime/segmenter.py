@@ -91,14 +91,17 @@ class Segmenter:
                 run.wait()
                 yield result
 
-        try:
-            for index, frame in enumerate(frames):
+        numbered = enumerate(frames)
+        while True:
+            try:
+                index, frame = next(numbered)
                 started.append(self._start(frame, channels, index, overlap=True))
-                yield from finish(leaving=self._engine.runs_in_flight - 1)
-        except Exception:
-            yield from finish(leaving=0)  # the good frames before a bad one are not lost
-            raise
-        yield from finish(leaving=0)
+            except Exception as error:
+                yield from finish(leaving=0)  # the good frames before a bad one are not lost
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            yield from finish(leaving=self._engine.runs_in_flight - 1)
 
     def close(self) -> None:
         self._engine.close()

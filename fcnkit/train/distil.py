@@ -1,7 +1,7 @@
 """Teaching a pruned network to give the original's answers again."""
 
-import time
 from collections.abc import Iterator
+from time import monotonic
 
 import torch
 from torch import Tensor
@@ -43,9 +43,9 @@ def distil(student: FCN, teacher: FCN, batches: Iterator[Tensor], seconds: float
     dtype = fastest_dtype(device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimiser = torch.optim.AdamW(student.parameters(), weight_decay=0, fused=True)
-    began = time.monotonic()
+    began = monotonic()
     with tqdm(total=round(seconds), desc="distilling", unit="s", leave=False, disable=None) as bar:
-        while (spent := time.monotonic() - began) < seconds:
+        while (spent := monotonic() - began) < seconds:
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * one_cycle(spent / seconds)
             optimiser.zero_grad()
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

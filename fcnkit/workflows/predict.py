@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import check_output
 from fcnkit.runtime.images import find_images, open_image, save_image
-from fcnkit.runtime.segmentation import PREDICTED
+from fcnkit.runtime.segmentation import PREDICTED, Segmentation
 from fcnkit.runtime.segmenter import Segmenter
 from fcnkit.workflows.open_model import open_model
 
@@ -47,13 +47,12 @@ def predict(
     opened = open_model(model, engine, options, list(outputs), max_side)
     with Segmenter(opened, max_side=max_side) as segment:
         done = Predictions(segment.engine)
-        for image, paths in outputs.items():
-            try:
-                result = segment(image)
-            except InputError as error:
-                cause = str(error) if str(image) in str(error) else f"{image}: {error}"
+        for image, result in _each_outcome(segment, list(outputs)):
+            if isinstance(result, InputError):
+                cause = str(result) if str(image) in str(result) else f"{image}: {result}"
                 done.failed.append({"input": str(image), "error": cause})
                 continue
+            paths = outputs[image]
             result.save(paths[0])
             if overlay:
                 save_image(overlay_with_legend(result), paths[1])
@@ -63,6 +62,23 @@ def predict(
     if not done.results:
         raise InputError("\n".join(failure["error"] for failure in done.failed[:10]))
     return done
+
+
+def _each_outcome(
+    segment: Segmenter, images: list[Path]
+) -> Iterator[tuple[Path, Segmentation | InputError]]:
+    """Through `stream`, so that reading and writing overlap the network. A bad image ends a
+    stream, after the good ones before it, and the next stream begins behind it."""
+    done = 0
+    while done < len(images):
+        rest = (images[index] for index in range(done, len(images)))
+        try:
+            for result in segment.stream(rest) if len(images) > 1 else map(segment, rest):
+                yield images[done], result
+                done += 1
+        except InputError as error:
+            yield images[done], error
+            done += 1
 
 
 def _gather(inputs: Sequence[Path], output_folder: Path) -> dict[Path, Path]:

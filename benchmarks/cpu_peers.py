@@ -1,0 +1,168 @@
+"""Each entrant of the CPU race, as a script from a batch of images to their masks.
+
+Run as a module, it prints one entrant's peak memory, in a process that imports only what it needs.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fcnkit.measure.machine import peak_memory_mb
+from fcnkit.runtime.cores import usable_cores
+
+os.environ.setdefault("CI", "true")  # which turns off OpenVINO's and NNCF's telemetry
+
+Script = Callable[[np.ndarray], np.ndarray]
+MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+
+
+class Entrant(NamedTuple):
+    library: str
+    precision: str
+    form: str  # "stock": argmax on the host. "argmax": in the graph. For fcnkit, the file's kind.
+
+    def __str__(self) -> str:
+        return " ".join(self).strip()
+
+
+def on_grid(network: Script) -> Script:
+    def script(images: np.ndarray) -> np.ndarray:
+        height, width = images.shape[1:3]
+        if height % 32 or width % 32:
+            images = np.pad(images, ((0, 0), (0, -height % 32), (0, -width % 32), (0, 0)), "edge")
+        return network(images)[:, :height, :width]
+
+    return script
+
+
+def normalised(images: np.ndarray) -> np.ndarray:
+    return ((images.astype(np.float32) / 255 - MEAN) / STD).transpose(0, 3, 1, 2)
+
+
+def onnxruntime_script(graph: Path | bytes, form: str, threads: int = 0) -> Script:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(graph, options)
+
+    def network(images: np.ndarray) -> np.ndarray:
+        output = session.run(None, {"image": normalised(images)})[0]
+        return output.argmax(1) if form == "stock" else output
+
+    return on_grid(network)
+
+
+def openvino_script(path: Path, entrant: Entrant, hint: str) -> Script:
+    """Compiled for each shape. With argmax in the graph, the normalisation is in it too."""
+    import openvino as ov
+    import openvino.opset13 as ops
+
+    core, local = ov.Core(), threading.local()
+
+    @cache
+    def compiled(batch: int, height: int, width: int) -> Any:
+        model = core.read_model(path)
+        model.reshape([batch, 3, height, width])
+        if entrant.form == "argmax":
+            scores = model.get_results()[0].input_value(0)
+            labels = ops.topk(scores, 1, 1, "max", "none", "i32").output(1)
+            model = ov.Model([ops.squeeze(labels, [1])], model.get_parameters())
+            steps = ov.preprocess.PrePostProcessor(model)
+            steps.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"))
+            steps.input().model().set_layout(ov.Layout("NCHW"))
+            floats = steps.input().preprocess().convert_element_type(ov.Type.f32)
+            floats.mean((255 * MEAN).tolist()).scale((255 * STD).tolist())
+            model = steps.build()
+        settings = {"PERFORMANCE_HINT": hint}
+        if entrant.precision != "int8":
+            settings["INFERENCE_PRECISION_HINT"] = entrant.precision.replace("fp", "f")
+        return core.compile_model(model, "CPU", settings)
+
+    def network(images: np.ndarray) -> np.ndarray:
+        if images.shape not in vars(local).setdefault("requests", {}):
+            local.requests[images.shape] = compiled(*images.shape[:3]).create_infer_request()
+        request = local.requests[images.shape]
+        if entrant.form == "argmax":
+            return request.infer([images], share_inputs=True)[0]
+        return request.infer([normalised(images)], share_outputs=True)[0].argmax(1)
+
+    return on_grid(network)
+
+
+def pytorch_script(path: Path, precision: str) -> Script:
+    import torch
+
+    from fcnkit.models import load_model
+
+    model = load_model(path).to(memory_format=torch.channels_last)
+
+    def network(images: np.ndarray) -> np.ndarray:
+        with torch.inference_mode(), torch.autocast("cpu", enabled=precision == "bf16"):
+            return model(torch.from_numpy(normalised(images))).argmax(1).numpy()
+
+    return on_grid(network)
+
+
+def fcnkit_script(path: Path, form: str) -> Script:
+    from fcnkit import Segmenter
+    from fcnkit.runtime.engines.cpu import CpuEngine
+    from fcnkit.runtime.images import pad
+    from fcnkit.runtime.model_file import ModelFile
+
+    engine = CpuEngine(ModelFile.load(path))
+    if form == "trunk":  # up to the scores; what it returns is no mask
+        return lambda images: engine._run(pad(images), engine._session)
+    segment = Segmenter(engine)
+    return lambda images: (
+        segment(images[0]).mask[None] if len(images) == 1 else engine.masks(images)
+    )
+
+
+def file_of(folder: Path, entrant: Entrant) -> Path:
+    library, precision, form = entrant
+    if library == "fcnkit":
+        return folder / ("tuned.onnx" if form == "tuned" else f"fcnkit-{precision}.onnx")
+    if library == "onnxruntime":
+        return folder / f"{precision}-{form}.onnx"
+    if library == "openvino":
+        return folder / ("int8.xml" if precision == "int8" else "fp32-stock.onnx")
+    return folder / "model.pt"
+
+
+def script_of(folder: Path, entrant: Entrant, *, for_a_lane: bool = False) -> Script:
+    path = file_of(folder, entrant)
+    if entrant.library == "onnxruntime":
+        return onnxruntime_script(path, entrant.form, threads=1 if for_a_lane else 0)
+    if entrant.library == "openvino":
+        return openvino_script(path, entrant, "THROUGHPUT" if for_a_lane else "LATENCY")
+    if entrant.library == "pytorch":
+        return pytorch_script(path, entrant.precision)
+    return fcnkit_script(path, entrant.form)
+
+
+def stream_of(folder: Path, entrant: Entrant) -> Callable[[Iterable[np.ndarray]], Iterator[Any]]:
+    """A peer gets a thread for each core, which is its fastest way through many images."""
+    if entrant.library == "fcnkit":
+        from fcnkit import Segmenter
+
+        segment = Segmenter(file_of(folder, entrant), "cpu")
+        return lambda batches: segment.stream(batch[0] for batch in batches)
+    script = script_of(folder, entrant, for_a_lane=True)
+    lanes = ThreadPoolExecutor(1 if entrant.library == "pytorch" else usable_cores())
+    return lambda batches: lanes.map(script, batches)
+
+
+if __name__ == "__main__":
+    folder, photos, *name = sys.argv[1:]
+    script, images = script_of(Path(folder), Entrant(*name)), np.load(photos)
+    for _ in range(3):
+        script(images)
+    print(peak_memory_mb())

@@ -1,0 +1,103 @@
+"""Making every entrant's model file from one checkpoint, each as its library recommends."""
+
+import copy
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnxruntime import quantization
+
+from benchmarks.cpu_peers import normalised, onnxruntime_script
+from fcnkit.export.convert import Converter
+from fcnkit.measure.latency import race
+from fcnkit.models import FCN, Checkpoint
+from fcnkit.models.weights import weights_hash
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK, Writer, assemble, tensor_info
+from fcnkit.runtime.images import pad, read_image
+from fcnkit.runtime.spec import ModelSpec
+
+
+def with_classes(source: Checkpoint, count: int) -> Checkpoint:
+    """A trained bilinear model with fewer classes, or with more that are variations on its own."""
+    torch.manual_seed(0)
+    known = len(source.spec.classes)
+    rows = torch.tensor([0, 15]) if count == 2 else torch.arange(count) % known  # 15 is `person`
+    model = copy.deepcopy(source.model)
+    for layer in model.score_layers:
+        weight, bias = layer.weight.data[rows], layer.bias.data[rows]
+        weight[known:] += 0.3 * weight.std() * torch.randn_like(weight[known:])
+        bias[known:] -= (rows[known:] == 0) * 3.0  # the background stays one class
+        layer.weight.data, layer.bias.data = weight, bias
+    resized = FCN(model.architecture, count)
+    resized.load_state_dict(model.state_dict())
+    return Checkpoint(resized.eval(), ModelSpec([f"class{label}" for label in range(count)]))
+
+
+def prepare(folder: Path, checkpoint: Checkpoint, calibration: list[Path]) -> None:
+    """Does nothing if the folder was made from these weights; delete it after changing export."""
+    stamp = folder / weights_hash(checkpoint.model)
+    if stamp.exists():
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    checkpoint.save(folder / "model.pt")
+    converter = Converter(checkpoint.model, checkpoint.spec)
+    converter.in_float().save(folder / "fcnkit-fp32.onnx")
+    converter.in_float(raw=True).save(folder / "fp32-stock.onnx")
+    converter.in_int8(calibration, "cpu").save(folder / "fcnkit-int8.onnx")
+    images = [pad(read_image(path)[None]) for path in calibration]
+    _quantise_for_onnxruntime(folder, images)
+    _quantise_for_openvino(folder, images)
+    for stock in folder.glob("*-stock.onnx"):
+        model, tail = onnx.load(stock), Writer("argmax")
+        tail.op("ArgMax", LOGITS, axis=1, keepdims=0, output=MASK)
+        mask = tensor_info(MASK, onnx.TensorProto.INT64, [None] * 3)
+        with_argmax = assemble(model, [*model.graph.node, *tail.nodes], outputs=[mask])
+        onnx.save(with_argmax, stock.with_name(stock.name.replace("stock", "argmax")))
+    stamp.touch()
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, images: list[np.ndarray]) -> None:
+        self._feeds = ({IMAGE: normalised(image)} for image in images)
+
+    def get_next(self) -> Any:
+        return next(self._feeds, None)
+
+
+def _quantise_for_onnxruntime(folder: Path, images: list[np.ndarray]) -> None:
+    """Every operator, which is the default, or all but the upsampling: whichever is faster."""
+    features = torch.cpu.get_capabilities()
+    saturates = features["architecture"] == "x86_64" and not (
+        features.get("avx512_vnni") or features.get("avx_vnni")
+    )
+    prepared, scripts = folder / "prepared.onnx", {}
+    quantization.quant_pre_process(folder / "fp32-stock.onnx", prepared, skip_symbolic_shape=True)
+    for name, operators in (("all", None), ("trunk", ["Conv", "Add", "MaxPool", "Relu"])):
+        quantization.quantize_static(
+            prepared,
+            folder / name,
+            _Reader(images),
+            op_types_to_quantize=operators,
+            per_channel=True,
+            reduce_range=saturates,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+        scripts[name] = partial(onnxruntime_script(folder / name, "stock"), images[0])
+    times = race(scripts, rounds=2, turn_seconds=0, turn_calls=2)
+    (folder / min(times, key=lambda name: times[name].p50_ms)).rename(folder / "int8-stock.onnx")
+
+
+def _quantise_for_openvino(folder: Path, images: list[np.ndarray]) -> None:
+    import nncf
+    import openvino
+
+    model = openvino.Core().read_model(folder / "fp32-stock.onnx")
+    # NNCF's bias correction needs one shape.
+    side = min(min(image.shape[1:3]) for image in images)
+    crops = nncf.Dataset([normalised(image[:, :side, :side]) for image in images])
+    quantised = nncf.quantize(model, crops, subset_size=len(images))
+    openvino.save_model(quantised, folder / "int8.xml", compress_to_fp16=False)

@@ -1,0 +1,60 @@
+"""All twelve models against the stock ONNX Runtime script: same weights, same photos, fp32."""
+
+import argparse
+import itertools
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from benchmarks.cpu_peers import onnxruntime_script
+from benchmarks.weights import checkpoint_for
+from fcnkit import Segmenter
+from fcnkit.export.convert import Converter
+from fcnkit.measure.latency import race
+from fcnkit.measure.machine import describe_machine
+from fcnkit.models import Architecture
+from fcnkit.models.fcn import ARCHITECTURES
+from fcnkit.runtime.engines.cpu import CpuEngine
+from fcnkit.runtime.images import Pixels, find_images, read_image, resize_image
+from fcnkit.runtime.sizes import Size
+
+PHOTO_COUNT = 12
+
+
+def race_model(architecture: Architecture, photos: list[Pixels], rounds: int) -> str:
+    checkpoint, weights = checkpoint_for(architecture)
+    converter = Converter(checkpoint.model, checkpoint.spec)
+    script = onnxruntime_script(converter.in_float(raw=True).onnx.SerializeToString(), "stock")
+    ours = Segmenter(CpuEngine(converter.in_float()))
+    agreement = np.mean(script(photos[0][None]) == ours(photos[0]).mask)
+    if agreement < 0.9999:
+        raise SystemExit(f"{architecture}: only {agreement:.3%} of pixels agree; the race is void")
+    theirs, mine = itertools.cycle(photos), itertools.cycle(photos)
+    calls = {"stock": lambda: script(next(theirs)[None]), "fcnkit": lambda: ours(next(mine)).mask}
+    times = race(calls, rounds, turn_seconds=0, turn_calls=3, warm_up=1)
+    slow, fast = times["stock"].p50_ms, times["fcnkit"].p50_ms
+    return f"| {architecture} | {weights} | {slow:.1f} | {fast:.1f} | {slow / fast:.2f}x |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="a folder of photographs")
+    parser.add_argument("--size", type=Size.parse, default=Size(320, 480))
+    parser.add_argument("--only", default="", help="part of a model's name")
+    parser.add_argument("--rounds", type=int, default=4)
+    arguments = parser.parse_args()
+    paths = find_images(arguments.photos)[:PHOTO_COUNT]
+    if not paths:
+        parser.error(f"{arguments.photos} holds no images")
+    photos = [resize_image(read_image(path), arguments.size) for path in paths]
+
+    print(describe_machine(), f"ONNX Runtime {onnxruntime.__version__}, {arguments.size}\n")
+    print("| model | weights | stock ms | fcnkit ms | ratio |\n| --- | --- | --: | --: | --: |")
+    for architecture in ARCHITECTURES:
+        if arguments.only in str(architecture):
+            print(race_model(architecture, photos, arguments.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The cpu engine's threads."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from fcnkit import InputError, Segmenter
+from fcnkit.runtime.cores import usable_cores
+from fcnkit.workflows.tiny_model import noise
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"sys/fs/cgroup/cpu.max": "max 100000\n"}, 8),
+        ({"sys/fs/cgroup/cpu.max": "250000 100000\n"}, 2),
+        ({"sys/fs/cgroup/cpu.max": "50000 100000\n"}, 1),
+        ({"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/cpu.max": "300000 100000\n"}, 3),
+        ({f"sys/fs/cgroup/cpu/cpu.cfs_{k}_us": v for k, v in (("quota", "4"), ("period", "1"))}, 4),
+        (
+            {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": "0-1" for n in (0, 1)},
+            7,
+        ),
+    ],
+)
+def test_threads_follow_affinity_and_container_limits(files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("threads", [1, 2, 8])
+def test_a_stream_side_by_side_gives_the_same_masks_and_leaves_no_thread(tiny, threads):
+    frames = [noise((40 + seed, 70), seed) for seed in range(12)]
+    before = set(threading.enumerate())
+    with Segmenter(tiny, "cpu", threads=threads) as segment:
+        for frame, result in zip(frames, segment.stream(frames), strict=True):
+            assert np.array_equal(result.mask, segment(frame).mask)
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_bad_thread_count(tiny):
+    with pytest.raises(InputError, match="threads is 0"):
+        Segmenter(tiny, threads=0)

@@ -1,0 +1,123 @@
+import copy
+import itertools
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fcnkit.data.dataset import DataOptions, Dataset
+from fcnkit.export.convert import Converter
+from fcnkit.measure.drop import Drop
+from fcnkit.models import Architecture, Checkpoint
+from fcnkit.runtime.sizes import Size
+from fcnkit.train import distil
+from fcnkit.train.prune import prune
+from fcnkit.train.recipe import Recipe
+from fcnkit.workflows.tune import search
+from fcnkit.workflows.tune.trials import Budget
+from tests.helpers import fcnkit, lively_checkpoint
+
+
+@pytest.fixture
+def small_crops(monkeypatch):
+    monkeypatch.setattr(distil, "RECIPE", Recipe(batch_size=4, crop=Size(64, 96)))
+    monkeypatch.setattr(search, "PRUNING_BATCHES", 8)
+
+
+@pytest.fixture
+def source(demo_checkpoint, tmp_path):
+    return shutil.copy(demo_checkpoint, tmp_path), demo_checkpoint.parent / "shapes"
+
+
+def overlaps(*ious_by_image):
+    return np.array(
+        [[[100 * iou for iou in ious], [100] * len(ious)] for ious in ious_by_image], int
+    )
+
+
+def test_the_drop_and_its_interval():
+    before = overlaps(*[(0.9, 0.5)] * 40)
+    drop = Drop.between(before, overlaps(*[(0.9, 0.5), (0.9, 0.3)] * 20))
+    assert (drop.miou, drop.worst_class, drop.worst_class_drop) == pytest.approx((0.05, 1, 0.1))
+    assert drop.interval == pytest.approx((0.0345, 0.0655), abs=0.003)  # 1.96 standard errors
+    assert Drop.between(before, before).interval == (0, 0)
+
+
+def test_a_budget_holds_each_class_too():
+    before, budget = overlaps((0.5, 0.5, 0.04)), Budget(max_drop=1, max_class_drop=5)
+    verdicts = [
+        budget.allows(Drop.between(before, overlaps(after)))
+        for after in ((0.5, 0.48, 0.04), (0.47, 0.47, 0.04), (0.6, 0.4, 0.04), (0.54, 0.5, 0))
+    ]
+    assert verdicts == [True, False, False, False]
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "vgg16"])
+def test_a_pruned_network_is_smaller_and_its_checkpoint_opens(backbone, tmp_path):
+    checkpoint, inputs = (
+        lively_checkpoint(Architecture(backbone=backbone)),
+        torch.randn(2, 3, 64, 64),
+    )
+    before = sum(each.numel() for each in checkpoint.model.parameters())
+    prune(checkpoint.model, 0.75, [inputs])
+    checkpoint.save(tmp_path / "pruned.pt")
+    loaded = Checkpoint.load(tmp_path / "pruned.pt").model
+    assert sum(each.numel() for each in loaded.parameters()) < 0.8 * before
+    assert torch.equal(loaded(inputs), checkpoint.model(inputs))
+
+
+def test_pruning_a_redundant_channel_changes_nothing():
+    model, inputs = lively_checkpoint(Architecture()).model, torch.randn(8, 3, 128, 128)
+    for block in (each for each in model.modules() if hasattr(each, "conv2")):
+        for tensor in (block.conv1.weight, *block.bn1.state_dict().values()):
+            if tensor.ndim:
+                tensor.data[1::2] = tensor.data[::2]
+    expected = model(inputs)
+    prune(model, 0.5, [inputs])
+    assert (model(inputs) - expected).abs().max() < 0.02 * expected.abs().max()
+
+
+def test_distilling_brings_the_student_nearer(source, small_crops, monkeypatch):
+    teacher, split = Checkpoint.load(source[0]), Dataset(source[1], DataOptions()).split("train")
+    torch.manual_seed(0)
+    batches = distil.endless_inputs(split, teacher.spec, torch.device("cpu"))
+    student, unseen = copy.deepcopy(teacher.model), next(batches)
+    prune(student, 0.25, itertools.islice(batches, 4))
+    before = distil._mismatch(student, teacher.model, unseen)
+    monkeypatch.setattr(distil, "monotonic", itertools.count().__next__)  # a step is a second
+    distil.distil(student, teacher.model, batches, seconds=30)
+    assert distil._mismatch(student, teacher.model, unseen) < 0.8 * before
+
+
+def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "PRUNED_SHARES", (0.25,))
+    monkeypatch.setattr(search, "distil", lambda *arguments: distil.distil(*arguments[:3], 2))
+    # Latency decides nothing here: each trial that fits replaces the last.
+    monkeypatch.setattr(search, "WORTHWHILE", np.inf)
+    report = fcnkit("tune", *source, "--max-drop", 10, "--engine", "cpu", "--json").json
+    model, weights, plot = (tmp_path / f"fcn8s.tuned.{end}" for end in ("onnx", "pt", "png"))
+    chosen = report["chosen"]
+    assert (chosen["settings"]["precision"], chosen["settings"]["pruned"]) == ("int8", 0.25)
+    assert fcnkit("eval", model, source[1], "--json").json["miou"] == pytest.approx(chosen["miou"])
+    assert report["trials"][0]["miou"] - chosen["miou"] <= 0.1
+    assert fcnkit("verify", model, "--reference", weights, "--json").json["passed"]
+    assert Image.open(plot).width > 500
+
+
+def test_with_nothing_faster_it_writes_the_plain_export(source, tmp_path):
+    assert "plain export" in fcnkit("tune", *source, "--minutes", 0).out
+    assert fcnkit("inspect", tmp_path / "fcn8s.tuned.onnx", "--json").json["precision"] == "fp32"
+    assert "also an input" in fcnkit("tune", *source, "-o", tmp_path / "fcn8s.onnx", status=2).err
+
+
+def test_the_most_sensitive_layer_is_found(source):
+    checkpoint, split = Checkpoint.load(source[0]), Dataset(source[1], DataOptions()).split("train")
+    block = checkpoint.model.backbone.layer2[1]
+    block.bn1.bias.data[0], block.conv2.weight.data[:, 0] = 1e5, 0  # ruins the range between them
+    few = replace(split, pairs=split.pairs[:8])
+    searcher = search.Search(checkpoint, few, None, "cpu", None, 192)
+    searcher._deadline, converter = np.inf, Converter(checkpoint.model, checkpoint.spec)
+    assert set(searcher._by_sensitivity(converter)[:2]) == set(converter.int8_layers()[8:10])
