@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fcnkit import InputError
+from fcnkit import InputError, ModelSpec
 from fcnkit.data.dataset import DataOptions, Dataset
 from fcnkit.data.lists import parse_classes
+from fcnkit.data.shapes import CLASSES
+from fcnkit.models import Checkpoint
 from fcnkit.runtime.segmentation import palette_image
 from fcnkit.runtime.voc import VOC_CLASSES, VOC_COLOURS
 from tests.helpers import fcnkit, real_data
@@ -70,7 +72,7 @@ def turned(path):
 SPOILERS = {
     r"colour \(1, 2, 3\)": lambda mask: Image.new("RGB", (90, 70), (1, 2, 3)).save(mask),
     "class id 7": lambda mask: Image.new("L", (90, 70), 7).save(mask),
-    "value 300": lambda mask: Image.new("I;16", (90, 70), 300).save(mask),
+    "class id 300": lambda mask: Image.new("I;16", (90, 70), 300).save(mask),
     "its image's size": lambda mask: Image.new("L", (70, 90)).save(mask),
     "JPEG": lambda mask: Image.new("L", (90, 70)).save(mask, "JPEG"),
     "one palette": lambda mask: palette_image(LABELS, VOC_COLOURS[:4][::-1]).save(mask),
@@ -85,27 +87,40 @@ SPOILERS = {
 def test_a_doubtful_mask_stops_with_its_cause_and_name(shapes, cause):
     SPOILERS[cause](first_mask(shapes))
     with pytest.raises(InputError, match=cause) as refusal:
-        training_split(shapes).check_fits(4)
+        Dataset(shapes, DataOptions()).split_for("train", ModelSpec(CLASSES))
     assert "train000" in str(refusal.value)
 
 
-def test_objects_marked_255_are_not_silently_ignored(shapes):
-    for path in (shapes / "SegmentationClass").iterdir():
-        Image.fromarray((np.asarray(Image.open(path)) > 0) * np.uint8(255)).save(path)
-    assert (
-        "255 is read as unlabelled" in fcnkit("train", shapes, "-o", shapes / "m.pt", status=2).err
-    )
-
-
-def test_unnamed_classes_are_numbered_not_given_vocs_names(shapes):
+def revalued(shapes, values):
+    """The data set with no class file and other mask values, and its first mask as it was."""
+    before = np.asarray(Image.open(first_mask(shapes)))
     (shapes / "class_names.txt").unlink()
+    for path in (shapes / "SegmentationClass").iterdir():
+        Image.fromarray(np.uint16(values)[np.asarray(Image.open(path))]).save(path)
+    return before
+
+
+@pytest.mark.parametrize("values", [[0, 255, 255, 255], [0, 85, 170, 255]])
+def test_objects_marked_255_are_not_silently_ignored(shapes, values):
+    revalued(shapes, values)
+    assert "--ignore-index -1" in fcnkit("train", shapes, "-o", shapes / "m.pt", status=2).err
+    dataset = Dataset(shapes, DataOptions(ignore_index=-1))
+    assert dataset.spec([dataset.split("train")]).label_ids == tuple(sorted(set(values)))
+
+
+def test_sparse_ids_are_renumbered_and_the_map_is_stored(shapes):
+    before, model = revalued(shapes, [0, 10, 300, 7000]), shapes / "m.pt"
+    fcnkit("train", shapes, "-o", model, "--no-pretrained", "--epochs", 1, "--crop", "64x64")
+    spec = Checkpoint.load(model).spec
+    assert spec.classes == ("background", "class10", "class300", "class7000")
+    assert np.array_equal(Dataset(shapes, DataOptions()).split_for("train", spec)[0][1], before)
+
+
+def test_unnamed_classes_are_numbered_and_a_small_gap_is_kept(shapes):
+    revalued(shapes, [0, 1, 3, 3])
     dataset = Dataset(shapes, DataOptions())
-    assert dataset.class_names([dataset.split("train")]) == (
-        "background",
-        "class1",
-        "class2",
-        "class3",
-    )
+    spec = dataset.spec([dataset.split("train")])
+    assert (spec.classes, spec.label_ids) == (("background", "class1", "class2", "class3"), None)
 
 
 def test_the_classes_option(shapes):
@@ -125,8 +140,8 @@ def test_the_classes_option(shapes):
 def test_real_voc():
     dataset = Dataset(real_data("voc-subset"), DataOptions())
     split = dataset.split("val")
-    assert (len(split), sorted(split.labels)) == (161, list(range(21)))
-    assert dataset.class_names([split]) == VOC_CLASSES
+    assert (len(split), sorted(split.values)) == (161, list(range(21)))
+    assert dataset.spec([split]).classes == VOC_CLASSES
 
 
 def test_an_extra_first_line_never_shifts_the_names(tmp_path):

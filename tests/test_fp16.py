@@ -1,15 +1,20 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from onnx import TensorProto
 
 from fcnkit import InputError, Segmenter
+from fcnkit.measure.parity import compare
+from fcnkit.models import Checkpoint
+from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.cpu import CpuEngine
 from fcnkit.runtime.graph import half, ranges
 from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
+from fcnkit.runtime.images import find_images, read_image
 from fcnkit.runtime.model_file import ModelFile
-from tests.helpers import change_constant, fcnkit, nodes
+from tests.helpers import change_constant, fcnkit, nodes, real_data
 
 
 def convolution_types(model):
@@ -71,3 +76,16 @@ def test_stored_ranges_need_no_onnx_runtime(exported, monkeypatch):
     )
     monkeypatch.delattr(ranges, "open_session")
     assert at_precision(model, "fp16").onnx == measured.onnx
+
+
+def test_real_photos_agree_when_rounded_like_a_gpu(demo_checkpoint):
+    trained = Checkpoint.load(demo_checkpoint)
+    rounded = rounded_like_a_gpu(
+        at_precision(ModelFile.load(demo_checkpoint.with_suffix(".onnx")), "fp16")
+    )
+    photos = (read_image(path)[None] for path in find_images(real_data("voc-unlabelled"))[:4])
+    (parity,) = compare(
+        [CpuEngine(rounded)], partial(numpy_scores, trained.model, trained.spec), photos
+    )
+    assert parity.faults == []
+    assert parity.pixel_agreement > 0.998

@@ -93,7 +93,7 @@ def test_distilling_brings_the_student_nearer(source, small_crops, monkeypatch):
 
 
 def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "PRUNED_SHARES", (0.25,))
+    monkeypatch.setattr(search, "PRUNING_STAGES", 1)
     monkeypatch.setattr(search, "distil", lambda *arguments: distil.distil(*arguments[:3], 2))
     # Latency decides nothing here: each trial that fits replaces the last.
     monkeypatch.setattr(search, "WORTHWHILE", np.inf)

@@ -43,7 +43,7 @@ def evaluate(
         Path | None, Option(help="A .png or .jpg to write: image, prediction and truth in a grid.")
     ] = None,
     classes: options.Classes = None,
-    ignore_index: options.IgnoreIndex = 255,
+    ignore_index: options.IgnoreIndex = None,
     precision: options.Precision = None,
     device: options.Device = 0,
     json: options.Json = False,

@@ -60,7 +60,7 @@ def train(
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights, order and crops.")] = 0,
     classes: options.Classes = None,
-    ignore_index: options.IgnoreIndex = 255,
+    ignore_index: options.IgnoreIndex = None,
 ) -> None:
     """Train an FCN on labelled images.
 

@@ -16,4 +16,6 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing
 Classes = Annotated[
     str | None, Option(help="A count, names with commas, or a file with one name a line.")
 ]
-IgnoreIndex = Annotated[int, Option(help="The mask value of unlabelled pixels.")]
+IgnoreIndex = Annotated[
+    int | None, Option(help="The mask value of unlabelled pixels; -1 for none.  [default: 255]")
+]

@@ -26,7 +26,7 @@ def tune(
     minutes: Annotated[float, Option(min=0, help="The time to spend; pruning needs most.")] = 10,
     engine: options.Engine = "auto",
     classes: options.Classes = None,
-    ignore_index: options.IgnoreIndex = 255,
+    ignore_index: options.IgnoreIndex = None,
     device: options.Device = 0,
     threads: options.Threads = None,
     json: options.Json = False,

@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from fcnkit.data.layout import Layout, Pair
-from fcnkit.data.lists import numbered_classes, parse_classes, read_class_file
+from fcnkit.data.lists import parse_classes, read_class_file
 from fcnkit.data.masks import StoredMask, read_mask
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.images import Pixels, open_image, orientation, read_image, upright_size
 from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import MAX_CLASSES
+from fcnkit.runtime.spec import ModelSpec, check_class_count
 from fcnkit.runtime.voc import VOC_CLASSES, VOID, Colour
 
 CLASS_FILE = "class_names.txt"
+_VOC_NAME = re.compile(r"20(0[7-9]|1[0-2])_\d{6}")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class DataOptions:
     """The options that describe data, shared by every command that reads it."""
 
     classes: str | None = None
-    ignore_index: int = VOID
+    ignore_index: int | None = None  # None: 255, unless the masks make that doubtful
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Split:
 
     pairs: Sequence[Pair]
     ignore_index: int
-    labels: dict[int, Path]  # each class id that occurs, and the first mask that has it
+    values: dict[int, Path]  # each mask value that occurs, and the first mask that has it
+    label_ids: Sequence[int] | None = None  # each class's mask value, if that is not its id
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -42,26 +44,34 @@ class Split:
         pair = self.pairs[index]
         values = read_mask(pair.mask).values
         labels = values.astype(np.uint8)
+        for label, value in enumerate(self.label_ids or ()):
+            labels[values == value] = label
         labels[values == self.ignore_index] = VOID
         return read_image(pair.image), labels
 
     def __iter__(self) -> Iterator[tuple[Pixels, Pixels]]:
         return (self[index] for index in range(len(self)))
 
-    def check_fits(self, class_count: int) -> None:
-        highest = max(self.labels)
-        if highest >= class_count:
+    def labelled_as(self, spec: ModelSpec) -> "Split":
+        """The split with the model's class ids, once every value is known to have one."""
+        count = len(spec.classes)
+        known = spec.label_ids or range(count)
+        if strangers := [value for value in self.values if value not in known]:
+            value, ids = max(strangers), spec.label_ids or f"0 to {count - 1}"
             raise InputError(
-                f"{self.labels[highest]} has the class id {highest}, but {class_count} classes "
-                f"have the ids 0 to {class_count - 1}; give every class with --classes or, if "
-                f"it marks unlabelled pixels, use --ignore-index {highest}"
+                f"{self.values[value]} has the class id {value}, but the {count} classes have the "
+                f"ids {ids}; give every class with --classes or, if it marks unlabelled pixels, "
+                f"use --ignore-index {value}"
             )
+        return replace(self, label_ids=spec.label_ids)
 
 
 class Dataset:
     def __init__(self, folder: Path, options: DataOptions) -> None:
         self.layout = Layout(folder)
-        self._ignore_index = options.ignore_index
+        self._ignore_index = VOID if options.ignore_index is None else options.ignore_index
+        self._void_is_stated = options.ignore_index is not None
+        self._first_void: Path | None = None
         self._colours: dict[int, tuple[Colour, Path]] = {}
         self.stated_classes: int | tuple[str, ...] | None = None
         if options.classes is not None:
@@ -77,8 +87,10 @@ class Dataset:
             mask = read_mask(pair.mask)
             _check_geometry(pair, mask)
             for value in np.unique(mask.values).tolist():
-                if value != self._ignore_index:
-                    self._check_value(value, mask, pair.mask)
+                if value == self._ignore_index:
+                    self._first_void = self._first_void or pair.mask
+                else:
+                    self._check_colour(value, mask, pair.mask)
                     labels.setdefault(value, pair.mask)
         if not labels:
             raise InputError(
@@ -87,32 +99,48 @@ class Dataset:
             )
         return Split(pairs, self._ignore_index, labels)
 
-    def split_for(self, name: str, model_classes: Sequence[str]) -> Split:
+    def split_for(self, name: str, spec: ModelSpec) -> Split:
         """A split, once its classes are known to be the model's."""
         split = self.split(name)
-        _check_same_classes(self.stated_classes, tuple(model_classes))
-        split.check_fits(len(model_classes))
-        return split
+        _check_same_classes(self.stated_classes, tuple(spec.classes))
+        return split.labelled_as(spec)
 
-    def class_names(self, splits: Sequence[Split]) -> tuple[str, ...]:
-        """The stated names, else VOC's for VOC's own files or 21 classes, else numbered ones."""
-        if isinstance(self.stated_classes, tuple):
-            return self.stated_classes
-        count = self.stated_classes or max(max(split.labels) for split in splits) + 1
-        voc_files = self.stated_classes is None and all(
-            re.fullmatch(r"(20(0[7-9]|1[0-2])_)\d{6}", pair.mask.stem) for pair in splits[0].pairs
+    def spec(self, splits: Sequence[Split]) -> ModelSpec:
+        """The classes of a new model: as stated, else VOC's for VOC's own data, else numbered."""
+        values = sorted({value for split in splits for value in split.values})
+        names = self.stated_classes if isinstance(self.stated_classes, tuple) else None
+        stated = (
+            len(self.stated_classes)
+            if isinstance(self.stated_classes, tuple)
+            else self.stated_classes
         )
-        if count == len(VOC_CLASSES) or (voc_files and count < len(VOC_CLASSES)):
-            return VOC_CLASSES
-        return numbered_classes(count)
+        count, voc_count = stated or values[-1] + 1, len(VOC_CLASSES)
+        voc_files = not stated and all(
+            _VOC_NAME.fullmatch(pair.mask.stem) for pair in splits[0].pairs
+        )
+        if len(values) == 1:
+            raise InputError(self._doubt(values))
+        if not names and values[-1] < voc_count and (count == voc_count or voc_files):
+            return ModelSpec(VOC_CLASSES)
+        sparse = values[-1] >= 2 * len(values) and stated in (None, len(values))
+        if sparse and self._first_void and not self._void_is_stated:
+            raise InputError(self._doubt(values))
+        ids = values if sparse else range(count)
+        check_class_count(len(ids))
+        numbered = [f"class{value}" if value else "background" for value in ids]
+        return ModelSpec(names or numbered, label_ids=values if sparse else None)
 
-    def _check_value(self, value: int, mask: StoredMask, path: Path) -> None:
-        if not 0 <= value < MAX_CLASSES:
-            raise InputError(
-                f"{path} has the value {value}; class ids are 0 to {MAX_CLASSES - 1}. Renumber it "
-                f"or, if it marks unlabelled pixels, use --ignore-index {value}"
-            )
-        if value < len(mask.palette):
+    def _doubt(self, values: list[int]) -> str:
+        if not self._first_void:
+            return f"the masks hold only the value {values[0]}, so there is nothing to learn"
+        return (
+            f"the masks hold {values[:20]} and, as in {self._first_void}, {self._ignore_index}. "
+            f"If that is a class, use --ignore-index -1; if it marks unlabelled pixels, use "
+            f"--ignore-index {self._ignore_index}, with two other classes at least"
+        )
+
+    def _check_colour(self, value: int, mask: StoredMask, path: Path) -> None:
+        if 0 <= value < len(mask.palette):
             colour, first = self._colours.setdefault(value, (mask.palette[value], path))
             if colour != mask.palette[value]:
                 raise InputError(

@@ -44,11 +44,6 @@ def read_class_file(path: Path) -> tuple[str, ...]:
     return names
 
 
-def numbered_classes(count: int) -> tuple[str, ...]:
-    check_class_count(count)
-    return ("background", *(f"class{label}" for label in range(1, count)))
-
-
 def parse_classes(option: str) -> int | tuple[str, ...]:
     """Read --classes: a count, names with commas, or a file with one name a line."""
     if option.strip().isdecimal():

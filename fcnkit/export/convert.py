@@ -21,7 +21,7 @@ from fcnkit.measure.parity import answer_from
 from fcnkit.models.weights import weights_hash
 from fcnkit.runtime.errors import ModelError
 from fcnkit.runtime.graph.edit import IMAGE
-from fcnkit.runtime.graph.ranges import ranges_record
+from fcnkit.runtime.graph.ranges import measure_peaks, ranges_record
 from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
 from fcnkit.runtime.ort import open_session, session_options
 from fcnkit.runtime.probes import Probes
@@ -43,7 +43,7 @@ class Converter:
     def in_float(self, *, raw: bool = False) -> ModelFile:
         graph = self._plain if raw else take_bytes(self._plain, self._spec)
         model = self._file(graph, self._probes, raw=raw, precision="fp32", target=None)
-        model.records[RANGES_KEY] = ranges_record(model)
+        model.records[RANGES_KEY] = ranges_record(model.onnx, measure_peaks(model))
         return model
 
     def int8_layers(self) -> list[str]:

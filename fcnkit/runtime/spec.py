@@ -1,6 +1,7 @@
 """ModelSpec: all that the runtime must know about a model besides its weights."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -13,6 +14,8 @@ SPEC_FORMAT = 1
 MAX_CLASSES = 255
 PRECISIONS = ("fp32", "fp16", "int8")
 INT8_TARGETS = ("cpu", "trt")
+# A stored spec may lack the other fields, for which the defaults are safe.
+_REQUIRED = ("classes", "mean", "std", "max_side", "precision", "raw")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class ModelSpec:
     raw: bool = False
     weights_sha256: str | None = None
     head_input: str | None = None
+    label_ids: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
@@ -50,6 +54,10 @@ class ModelSpec:
         if self.precision == "int8":
             check_choice("the target", self.target, INT8_TARGETS)
         check_max_side(self.max_side)
+        if self.label_ids is not None:
+            object.__setattr__(self, "label_ids", tuple(map(operator.index, self.label_ids)))
+            if not count == len(self.label_ids) == len(set(self.label_ids)):
+                raise InputError(f"label_ids must hold {count} different mask values")
         frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
         for name, value in frozen.items():
             object.__setattr__(self, name, value)
@@ -74,7 +82,8 @@ class ModelSpec:
         """Read a stored spec, ignoring unknown keys. `source` names the file in errors."""
         check_format(stored, SPEC_FORMAT, source)
         try:
-            return cls(**{field.name: stored[field.name] for field in fields(cls)})
+            known = {field.name for field in fields(cls)}
+            return cls(**{name: stored[name] for name in known & {*stored, *_REQUIRED}})
         except (InputError, KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"no {error}" if isinstance(error, KeyError) else error
             raise ModelError(f"{source} has a damaged spec ({cause}); export it again") from error

@@ -1,7 +1,7 @@
 """One training run, from a data folder to a checkpoint."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -44,10 +44,10 @@ def train(
     check_output(output, (".pt", ".pth"), *([weights] if weights else []))
     if weights and not recipe.pretrained:
         raise InputError("--weights and --no-pretrained contradict each other; drop one")
-    training, validation, classes = _read_data(data, data_options)
+    training, validation, spec = _read_data(data, data_options)
 
     torch.manual_seed(recipe.seed)
-    checkpoint = Checkpoint(FCN(architecture, len(classes)), ModelSpec(classes, max_side=max_side))
+    checkpoint = Checkpoint(FCN(architecture, len(spec.classes)), replace(spec, max_side=max_side))
     if recipe.pretrained:
         load_imagenet_weights(checkpoint.model.backbone, weights)
     device = best_device()
@@ -69,20 +69,17 @@ def train(
     return Trained(output, accuracy, earlier_model)
 
 
-def _read_data(data: Path, options: DataOptions) -> tuple[Split, Split | None, tuple[str, ...]]:
+def _read_data(data: Path, options: DataOptions) -> tuple[Split, Split | None, ModelSpec]:
     dataset = Dataset(data, options)
     training = dataset.split("train")
     validation = dataset.split("val") if "val" in dataset.layout.splits else None
-    if len(training.labels) < 2:
-        raise InputError(
-            f"the training masks hold only the class {min(training.labels)}, so there is nothing "
-            f"to learn. The value {options.ignore_index} is read as unlabelled: if it marks your "
-            "objects, save them as class 1"
+    spec = dataset.spec([training, validation] if validation else [training])
+    training, classes = training.labelled_as(spec), spec.classes
+    validation = validation.labelled_as(spec) if validation else None
+    if spec.label_ids:
+        log.info(
+            "the mask values %s become the class ids 0 to %d", spec.label_ids, len(classes) - 1
         )
-    splits = [training, validation] if validation else [training]
-    classes = dataset.class_names(splits)
-    for split in splits:
-        split.check_fits(len(classes))
     log.info(
         "%s: %d training images, %s; %d classes: %s",
         dataset.layout.root,
@@ -91,7 +88,7 @@ def _read_data(data: Path, options: DataOptions) -> tuple[Split, Split | None, t
         len(classes),
         ", ".join(classes),
     )
-    return training, validation, classes
+    return training, validation, spec
 
 
 def _validate(checkpoint: Checkpoint, split: Split) -> Accuracy:

@@ -29,7 +29,7 @@ def evaluate(
     if report:
         check_output(report, (".png", ".jpg", ".jpeg"), *(path for pair in pairs for path in pair))
     with Segmenter(open_model(model, engine, options, [pair.image for pair in pairs])) as segment:
-        split = dataset.split_for(split_name, segment.spec.classes)
+        split = dataset.split_for(split_name, segment.spec)
         accuracy = score(lambda image: segment(image).mask, split, segment.spec.classes)
         if report:
             shown = (split[row] for row in range(0, len(split), -(-len(split) // GRID_ROWS)))

@@ -11,8 +11,9 @@ from fcnkit.export.passes.mask_output import give_mask
 from fcnkit.measure.parity import answer_from
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, Writer, assemble, empty_model, tensor_info
 from fcnkit.runtime.graph.head import write_resize
+from fcnkit.runtime.graph.ranges import float_tensors, ranges_record
 from fcnkit.runtime.images import Floats, Pixels
-from fcnkit.runtime.model_file import PROBES_KEY, ModelFile
+from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.sizes import GRID, Size
 from fcnkit.runtime.spec import ModelSpec
@@ -39,6 +40,9 @@ def tiny_model() -> ModelFile:
     masked = give_mask(take_bytes(plain, _SPEC))
     images = np.stack([noise(Size(64, 96), seed) for seed in (1, 2)])
     records = {PROBES_KEY: json.dumps(Probes(images, answer_from(tiny_scores(images))).to_dict())}
+    # No tensor exceeds the pixels themselves. Saying so lets fp16 be tried with TensorRT alone.
+    bounds = dict.fromkeys(sorted(float_tensors(masked.model)), 255.0)
+    records[RANGES_KEY] = ranges_record(masked.model, bounds)
     spec = ModelSpec(CLASSES, head_input=masked.head_input)
     return ModelFile("the test model", masked.model, spec, records)
 

@@ -114,6 +114,6 @@ def _spec_faults(exported: ModelSpec, trained: ModelSpec) -> list[str]:
     """Equal masks are not enough if they are named, coloured or fed differently."""
     return [
         f"the spec's {field} is not the checkpoint's"
-        for field in ("classes", "palette", "mean", "std", "max_side")
+        for field in ("classes", "palette", "mean", "std", "max_side", "label_ids")
         if getattr(exported, field) != getattr(trained, field)
     ]

@@ -37,8 +37,8 @@ def peaks(model: ModelFile) -> dict[str, float]:
     return measure_peaks(model)
 
 
-def ranges_record(model: ModelFile) -> str:
-    return json.dumps({"graph_sha256": graph_hash(model.onnx), "peaks": measure_peaks(model)})
+def ranges_record(graph: ModelProto, peaks: dict[str, float]) -> str:
+    return json.dumps({"graph_sha256": graph_hash(graph), "peaks": peaks})
 
 
 def graph_hash(model: ModelProto) -> str:

@@ -56,9 +56,7 @@ def tune(
     figures(), pruning_library()  # if one is missing, say so now
 
     original, dataset = Checkpoint.load(source), Dataset(data, data_options)
-    training, validation = (
-        dataset.split_for(name, original.spec.classes) for name in ("train", "val")
-    )
+    training, validation = (dataset.split_for(name, original.spec) for name in ("train", "val"))
     step = -(-len(validation) // MAX_VALIDATION_IMAGES)
     validation = replace(validation, pairs=validation.pairs[::step])
     photos = [pair.image for pair in validation.pairs]

@@ -29,7 +29,7 @@ from fcnkit.workflows.tune.trials import Judge, Settings, Trial
 
 LOWER_PRECISIONS = {"cpu": ("int8",), "cuda": ("fp16",), "trt": ("fp16", "int8")}
 FLOAT_LAYERS = (0, 1, 2, 4, 8)
-PRUNED_SHARES = (0.25, 0.5)
+PRUNING_STAGES, PRUNING_STEP = 2, 0.25
 SIDE_STEP = 0.9
 WORTHWHILE = 0.95  # of the best latency so far; a smaller gain may be the machine's noise
 LEAST_DISTILLING_SECONDS = 30
@@ -76,26 +76,29 @@ class Search:
             self.best = Candidate(self._judge.try_out(engine, Settings()), network, plain)
         self._explore(network, converter, pruned=0)
 
-        exploring, kept = time.monotonic() - began, 1.0
-        for stage, share in enumerate(PRUNED_SHARES):
-            seconds = (deadline - time.monotonic()) / (len(PRUNED_SHARES) - stage) - exploring
+        exploring, share, fitted = time.monotonic() - began, 0.0, True
+        for stages_left in range(PRUNING_STAGES, 0, -1):
+            seconds = (deadline - time.monotonic()) / stages_left - exploring
             if seconds < LEAST_DISTILLING_SECONDS:
                 log.info("too little time is left to prune further; raise --minutes for that")
                 return
-            log.info("pruning %.0f%%, then distilling for %.0f s", 100 * share, seconds)
-            network, kept = self._pruned(network, teacher, (1 - share) / kept, seconds), 1 - share
-            self._explore(network, Converter(network, self._original.spec), share)
+            # A network that missed the budget gets more distillation instead of more pruning.
+            kept, share = 1 - share, share + PRUNING_STEP * fitted
+            log.info("distilling for %.0f s, %.0f%% pruned", seconds, 100 * share)
+            network = self._pruned(network, teacher, (1 - share) / kept, seconds)
+            fitted = self._explore(network, Converter(network, self._original.spec), share)
 
     def _pruned(self, network: FCN, teacher: FCN, keep: float, seconds: float) -> FCN:
         device, end = best_device(self._options.device), time.monotonic() + seconds
         student, teacher = (copy.deepcopy(each).to(device) for each in (network, teacher))
         spec = replace(self._original.spec, max_side=self.best.model.spec.max_side)
         batches = endless_inputs(self._training, spec, device)
-        prune(student, keep, itertools.islice(batches, PRUNING_BATCHES))
+        if keep < 1:
+            prune(student, keep, itertools.islice(batches, PRUNING_BATCHES))
         distil(student, teacher, batches, end - time.monotonic())
         return student.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
-    def _explore(self, network: FCN, converter: Converter, pruned: float) -> None:
+    def _explore(self, network: FCN, converter: Converter, pruned: float) -> bool:
         """For each precision, the first form that fits, at ever smaller sizes."""
         fitted = False
         for precision in LOWER_PRECISIONS[self.engine]:
@@ -103,8 +106,9 @@ class Search:
                 if self._shrink(network, model, settings):
                     fitted = True
                     break
-        if not fitted:
-            self._shrink(network, converter.in_float(), Settings(pruned=pruned))
+        if fitted or pruned:  # pruning alone never makes up for a higher precision
+            return fitted
+        return self._shrink(network, converter.in_float(), Settings())
 
     def _forms(
         self, converter: Converter, settings: Settings
@@ -137,10 +141,10 @@ class Search:
         return sorted(changed, key=changed.__getitem__, reverse=True)
 
     def _shrink(self, network: FCN, model: ModelFile, settings: Settings) -> bool:
-        """Try smaller sides until two running miss the budget, and say whether any fitted."""
+        """Try smaller sides until two running are over budget and no better; did any fit?"""
         if self._out_of_time():
             return False
-        fitted, misses = False, 0
+        fitted, misses, last_miou = False, 0, 0.0
         try:
             check(model, network, self._samples.held_out)
             engine = open_engine(model, self.engine, self._options)
@@ -155,7 +159,9 @@ class Search:
                 if misses == 2 or self._out_of_time():
                     break
                 trial = self._judge.try_out(engine, sized)
-                fitted, misses = fitted or trial.fits, 0 if trial.fits else misses + 1
+                # Shrinking can raise the score: it lets a small network see more of each object.
+                misses = 0 if trial.fits or trial.miou > last_miou else misses + 1
+                fitted, last_miou = fitted or trial.fits, trial.miou
                 if trial.fits and trial.milliseconds < WORTHWHILE * self.best.trial.milliseconds:
                     spec = replace(model.spec, max_side=side or model.spec.max_side)
                     self.best = Candidate(trial, network, replace(model, spec=spec))
