@@ -75,9 +75,11 @@ def _narrow(model: FCN, tensors: Any, path: PathLike) -> None:
         for name, layer in list(model.named_modules()):
             if isinstance(layer, nn.Conv2d):
                 outputs, inputs = tensors[f"{name}.weight"].shape[:2]
-                settings: Any = layer.kernel_size, layer.stride, layer.padding
+                settings = {
+                    key: getattr(layer, key) for key in ("kernel_size", "stride", "padding")
+                }
                 outputs = layer.out_channels if layer in model.score_layers else outputs
-                narrow = nn.Conv2d(inputs, outputs, *settings, bias=layer.bias is not None)
+                narrow = nn.Conv2d(inputs, outputs, **settings, bias=layer.bias is not None)
                 model.set_submodule(name, narrow)
             elif isinstance(layer, nn.BatchNorm2d):
                 model.set_submodule(name, nn.BatchNorm2d(len(tensors[f"{name}.weight"])))

@@ -38,7 +38,7 @@ def endless_inputs(split: Split, spec: ModelSpec, device: torch.device) -> Itera
 def distil(student: FCN, teacher: FCN, batches: Iterator[Tensor], seconds: float) -> None:
     """Match the teacher's scores and features for that long. BatchNorm keeps its statistics."""
     for model in (student, teacher):
-        model.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.eval().to(memory_format=torch.channels_last)
     device = next(student.parameters()).device
     dtype = fastest_dtype(device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)

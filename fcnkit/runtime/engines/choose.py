@@ -55,9 +55,9 @@ def open_engine(model: PathLike | ModelFile, name: str, options: EngineOptions) 
 def require_engine(name: str, device: int = 0) -> None:
     """Fail with one error that names all that an engine lacks here: its GPU, its library."""
     check_choice("the engine", name, ENGINES)
-    needs = [ENGINES[name]] if name == "cpu" else [partial(Gpu, device, name), ENGINES[name]]
+    needs: list[Callable[[], object]] = [] if name == "cpu" else [partial(Gpu, device, name)]
     missing = []
-    for need in needs:
+    for need in (*needs, ENGINES[name]):
         try:
             need()
         except SetupError as error:

@@ -33,7 +33,7 @@ class CpuHead:
         self._stride, self._learned = head.stride, head.kernel is not None
         far = (np.arange(head.stride, dtype=np.float32) + 0.5) / head.stride
         along = np.stack([1 - far, far])
-        self._bilinear = np.kron(along, along)  # [corner, pixel of the cell]
+        self._bilinear = np.kron(along, along).astype(np.float32)  # [corner, pixel of the cell]
         self._product = _matrix_product()
         if head.kernel is not None:
             inputs, classes = 4 * head.classes, head.classes
@@ -72,7 +72,7 @@ class CpuHead:
         best = np.full((len(cells), pixels), -np.inf, np.float32)
         labels = np.zeros(best.shape, np.uint8)
         step = _SCORES_AT_ONCE // pixels
-        for label in can_win.any(axis=1).nonzero()[0].tolist():
+        for label in np.flatnonzero(can_win.any(axis=1)).tolist():
             entries = can_win[label].nonzero()[0]
             for first in range(0, len(entries), step):
                 rows = entries[first : first + step]

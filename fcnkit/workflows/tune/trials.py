@@ -64,7 +64,8 @@ class Judge:
         self.trials: list[Trial] = []
 
     def try_out(self, engine: Engine, settings: Settings) -> Trial:
-        segment, seconds, rows = Segmenter(engine, max_side=settings.max_side), 0.0, []
+        segment, seconds = Segmenter(engine, max_side=settings.max_side), 0.0
+        rows: list[tuple[Overlaps, Overlaps]] = []
         for image, truth in self._split:
             for _ in range(0 if rows else WARM_UP_CALLS):
                 segment(image)
