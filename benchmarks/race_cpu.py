@@ -159,7 +159,8 @@ def main() -> None:
 
     def folder_of(model: str) -> Path:
         folder = TRAINED / "race" / model.replace(" ", "-")
-        prepare(folder, checkpoint_of(model), calibration)
+        step = 6 if "vgg" in model else 1  # it is untrained, so only its speed counts
+        prepare(folder, checkpoint_of(model), calibration[::step])
         return folder
 
     print(

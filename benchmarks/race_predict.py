@@ -1,6 +1,7 @@
 """`fcnkit predict` as a whole command: from a cold start, and on a folder of JPEGs."""
 
 import argparse
+import compileall
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import fcnkit
 from benchmarks.weights import TRAINED
 from fcnkit.measure.latency import race
 from fcnkit.runtime.images import find_images
@@ -41,6 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEGs")
     photos = find_images(parser.parse_args().photos)[:FOLDER_IMAGES]
+    compileall.compile_dir(Path(fcnkit.__file__).parent, quiet=1)  # as pip does on installing
     with tempfile.TemporaryDirectory() as scratch:
         folder, out = Path(scratch, "photos"), Path(scratch, "masks")
         folder.mkdir()

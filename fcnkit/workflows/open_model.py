@@ -56,7 +56,7 @@ def with_room_for(
     if not images or engine not in ("trt", "auto"):
         return options
     try:
-        require_engine("trt", options.device)
+        require_engine("trt", options.device, quick=True)
     except SetupError:
         return options
     largest = DEFAULT_MAX

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fcnkit.report.pictures import overlay_with_legend
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import check_output
@@ -55,6 +54,8 @@ def predict(
             paths = outputs[image]
             result.save(paths[0])
             if overlay:
+                from fcnkit.report.pictures import overlay_with_legend  # fonts are slow to import
+
                 save_image(overlay_with_legend(result), paths[1])
             written = dict(zip(("mask", "overlay"), map(str, paths), strict=False))
             areas = {name: share for name, share in result.areas.items() if share}

@@ -52,8 +52,11 @@ def open_engine(model: PathLike | ModelFile, name: str, options: EngineOptions) 
     )
 
 
-def require_engine(name: str, device: int = 0) -> None:
-    """Fail with one error that names all that an engine lacks here: its GPU, its library."""
+def require_engine(name: str, device: int = 0, *, quick: bool = False) -> None:
+    """Fail with one error that names all that an engine lacks here: its GPU, its library.
+
+    `quick` stops at the first, so that a machine with no GPU never imports a GPU library.
+    """
     check_choice("the engine", name, ENGINES)
     needs: list[Callable[[], object]] = [] if name == "cpu" else [partial(Gpu, device, name)]
     missing = []
@@ -62,6 +65,8 @@ def require_engine(name: str, device: int = 0) -> None:
             need()
         except SetupError as error:
             missing.append(str(error))
+            if quick:
+                break
     if missing:
         raise SetupError(f"the {name} engine cannot run: {'. Also, '.join(missing)}")
 
@@ -71,7 +76,7 @@ def _open_first_that_runs(model: ModelFile, options: EngineOptions) -> Engine:
     for name in filter(model.spec.fits, ENGINES):
         level = logging.DEBUG
         try:
-            require_engine(name, options.device)
+            require_engine(name, options.device, quick=True)
             level = logging.WARNING  # it is installed and has its GPU, so a failure is news
             engine = open_engine(model, name, options)
         except SetupError as error:

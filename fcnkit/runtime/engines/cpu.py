@@ -34,6 +34,7 @@ class CpuEngine(Engine):
         if head:
             graph = assemble(graph, graph.graph.node, outputs=[head.scores_info()])
         self._graph, self._head = graph.SerializeToString(), CpuHead(head) if head else None
+        del graph  # a copy of all the weights, which would add to the peak
         self._session = self._open(self._threads)
 
         counts = range(1, MAX_SIDE_BY_SIDE + 1)

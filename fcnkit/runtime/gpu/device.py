@@ -1,6 +1,7 @@
 """The CUDA runtime, with every status checked and every resource freed by its last reference."""
 
 import ctypes
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,15 @@ from fcnkit.runtime.errors import InputError, SetupError, require
 NO_GPU_REMEDY = "or use the cpu engine"
 
 
-def cuda_runtime(extra: str = "cuda") -> Any:
+def cuda_runtime(extra: str) -> Any:
+    """The driver is looked for first: that is instant, and importing the bindings is not."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise SetupError(
+            "this machine has no NVIDIA driver; install one until `nvidia-smi` works (in Docker, "
+            f"run with `--gpus all`), {NO_GPU_REMEDY}"
+        ) from error
     return require("cuda.bindings.runtime", extra=extra, purpose="Running on a GPU")
 
 
@@ -60,17 +69,9 @@ class Gpu:
                 self.call("cudaSetDevice", previous)
 
     def _count_devices(self) -> int:
-        try:
-            driver = self.call("cudaDriverGetVersion")
-        except RuntimeError:  # some releases of the bindings raise when libcuda is absent
-            driver = 0
-        if not driver:
-            raise SetupError(
-                "this machine has no NVIDIA driver; install one until `nvidia-smi` works (in "
-                f"Docker, run with `--gpus all`), {NO_GPU_REMEDY}"
-            )
         status, count = self.api.cudaGetDeviceCount()
         if status == self.api.cudaError_t.cudaErrorInsufficientDriver:
+            driver = self.call("cudaDriverGetVersion")
             raise SetupError(
                 f"the NVIDIA driver supports CUDA {version_text(driver)}, which is older than the "
                 f'installed cuda-bindings; upgrade the driver, or run `pip install "cuda-bindings'
