@@ -46,16 +46,25 @@ def normalised(images: np.ndarray) -> np.ndarray:
     return ((images.astype(np.float32) / 255 - MEAN) / STD).transpose(0, 3, 1, 2)
 
 
+def normalised_in_place(images: np.ndarray) -> np.ndarray:
+    """Several times as fast as the usual line above. The peer with argmax in its graph gets it."""
+    floats = np.ascontiguousarray(images.transpose(0, 3, 1, 2), np.float32)
+    floats -= 255 * MEAN[:, None, None]
+    floats *= 1 / (255 * STD[:, None, None])
+    return floats
+
+
 def onnxruntime_script(graph: Path | bytes, form: str, threads: int = 0) -> Script:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads, options.log_severity_level = threads or usable_cores(), 3
     session = onnxruntime.InferenceSession(graph, options)
 
     def network(images: np.ndarray) -> np.ndarray:
-        output = session.run(None, {"image": normalised(images)})[0]
-        return output.argmax(1) if form == "stock" else output
+        if form == "stock":
+            return session.run(None, {"image": normalised(images)})[0].argmax(1)
+        return session.run(None, {"image": normalised_in_place(images)})[0]
 
     return on_grid(network)
 

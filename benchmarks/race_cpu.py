@@ -18,7 +18,7 @@ from benchmarks.cpu_peers import Entrant, file_of, script_of, stream_of
 from benchmarks.race_files import prepare, with_classes
 from benchmarks.weights import TRAINED, checkpoint_for
 from fcnkit.data.dataset import DataOptions, Dataset, Split
-from fcnkit.measure.latency import race
+from fcnkit.measure.latency import PAUSE_SECONDS, race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture, Checkpoint
 from fcnkit.runtime.confusion import Confusion
@@ -27,7 +27,7 @@ from fcnkit.runtime.sizes import Size
 from fcnkit.train.recipe import fastest_dtype
 
 USUAL, HD = Size(320, 480), Size(1080, 1920)
-CALIBRATION_IMAGES, PHOTOS, STREAM_FRAMES, VAL_BLOCK = 32, 4, 8, 8
+CALIBRATION_IMAGES, PHOTOS, STREAM_FRAMES, VAL_BLOCK = 32, 4, 8, 16
 
 
 class Case(NamedTuple):
@@ -94,7 +94,7 @@ def time_case(folder: Path, case: Case, photos: list[np.ndarray]) -> dict[Entran
                 itertools.cycle(batches),
             )
     slow = case.stream or case.batch > 1 or case.size == HD or "vgg" in case.model
-    times = race(calls, 3 if slow else 8, turn_seconds=0, turn_calls=1 if slow else 4, warm_up=1)
+    times = race(calls, 3 if slow else 6, turn_seconds=0, turn_calls=1 if slow else 4, warm_up=1)
     images = STREAM_FRAMES if case.stream else case.batch
     return {entrant: latency.p50_ms / images for entrant, latency in times.items()}
 
@@ -133,6 +133,7 @@ def race_on_val(folder: Path, split: Split) -> list[str]:
         group = list(alike)
         scripts = {entrant: script_of(folder, entrant) for entrant in entrants}
         for first, entrant in itertools.product(range(0, len(group), VAL_BLOCK), entrants):
+            time.sleep(PAUSE_SECONDS)
             scripts[entrant](group[first][0][None])  # compiling for a shape is not timed
             for image, truth in group[first : first + VAL_BLOCK]:
                 began = time.perf_counter()

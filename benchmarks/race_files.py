@@ -96,8 +96,6 @@ def _quantise_for_openvino(folder: Path, images: list[np.ndarray]) -> None:
     import openvino
 
     model = openvino.Core().read_model(folder / "fp32-stock.onnx")
-    # NNCF's bias correction needs one shape.
-    side = min(min(image.shape[1:3]) for image in images)
-    crops = nncf.Dataset([normalised(image[:, :side, :side]) for image in images])
-    quantised = nncf.quantize(model, crops, subset_size=len(images))
+    feeds = nncf.Dataset([normalised(image) for image in images])
+    quantised = nncf.quantize(model, feeds, subset_size=len(images))
     openvino.save_model(quantised, folder / "int8.xml", compress_to_fp16=False)

@@ -105,7 +105,10 @@ def test_objects_marked_255_are_not_silently_ignored(shapes, values):
     revalued(shapes, values)
     assert "--ignore-index -1" in fcnkit("train", shapes, "-o", shapes / "m.pt", status=2).err
     dataset = Dataset(shapes, DataOptions(ignore_index=-1))
-    assert dataset.spec([dataset.split("train")]).label_ids == tuple(sorted(set(values)))
+    spec = dataset.spec([dataset.split("train")])
+    assert spec.label_ids == tuple(sorted(set(values)))
+    later = Dataset(shapes, DataOptions()).split_for("val", spec)  # as `eval`, with no option
+    assert later[0][1].max() == len(spec.classes) - 1
 
 
 def test_sparse_ids_are_renumbered_and_the_map_is_stored(shapes):

@@ -34,7 +34,11 @@ def source(demo_checkpoint, tmp_path):
 
 def overlaps(*ious_by_image):
     return np.array(
-        [[[100 * iou for iou in ious], [100] * len(ious)] for ious in ious_by_image], int
+        [
+            [[100 * iou for iou in ious], [100] * len(ious), [100] * len(ious)]
+            for ious in ious_by_image
+        ],
+        int,
     )
 
 
@@ -121,3 +125,9 @@ def test_the_most_sensitive_layer_is_found(source):
     searcher = search.Search(checkpoint, few, None, "cpu", None, 192)
     searcher._deadline, converter = np.inf, Converter(checkpoint.model, checkpoint.spec)
     assert set(searcher._by_sensitivity(converter)[:2]) == set(converter.int8_layers()[8:10])
+
+
+def test_losing_a_stray_class_hides_no_loss():
+    before, after = overlaps((0.9, 0.9, 0)), overlaps((0.8, 0.8, 0))
+    before[:, 2, 2] = after[:, 1:, 2] = 0  # class 2 is in no truth, and only `before` predicts it
+    assert Drop.between(before, after).miou == pytest.approx(0.1)

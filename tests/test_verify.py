@@ -106,7 +106,9 @@ def test_wrong_scores_fail_even_where_the_masks_are_right(exported_raw, checkpoi
 
 def gate(reference, masks, lead):
     parity = Parity(ModelSpec(["ground", "crack"]))
-    parity.add(Answer(reference, np.full(reference.shape, lead, np.float32)), masks)
+    leads = np.ones(reference.shape, np.float32)
+    leads[:, 0] = lead  # in the first row; the rest is clear
+    parity.add(Answer(reference, leads), masks)
     return parity
 
 

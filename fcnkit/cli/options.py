@@ -17,5 +17,8 @@ Classes = Annotated[
     str | None, Option(help="A count, names with commas, or a file with one name a line.")
 ]
 IgnoreIndex = Annotated[
-    int | None, Option(help="The mask value of unlabelled pixels; -1 for none.  [default: 255]")
+    int | None,
+    Option(
+        help="The mask value of unlabelled pixels; -1 for none.  [default: 255, or the model's]"
+    ),
 ]

@@ -100,7 +100,9 @@ class Dataset:
         return Split(pairs, self._ignore_index, labels)
 
     def split_for(self, name: str, spec: ModelSpec) -> Split:
-        """A split, once its classes are known to be the model's."""
+        """A split, read as the model's training masks were, if its classes are the model's."""
+        if not self._void_is_stated:
+            self._ignore_index = spec.ignore_index
         split = self.split(name)
         _check_same_classes(self.stated_classes, tuple(spec.classes))
         return split.labelled_as(spec)
@@ -120,15 +122,16 @@ class Dataset:
         )
         if len(values) == 1:
             raise InputError(self._doubt(values))
-        if not names and values[-1] < voc_count and (count == voc_count or voc_files):
-            return ModelSpec(VOC_CLASSES)
-        sparse = values[-1] >= 2 * len(values) and stated in (None, len(values))
+        sparse = values[-1] >= 2 * len(values) and stated in (None, len(values)) and not voc_files
+        if not (names or sparse) and values[-1] < voc_count and (count == voc_count or voc_files):
+            return ModelSpec(VOC_CLASSES, ignore_index=self._ignore_index)
         if sparse and self._first_void and not self._void_is_stated:
             raise InputError(self._doubt(values))
         ids = values if sparse else range(count)
         check_class_count(len(ids))
         numbered = [f"class{value}" if value else "background" for value in ids]
-        return ModelSpec(names or numbered, label_ids=values if sparse else None)
+        label_ids = values if sparse else None
+        return ModelSpec(names or numbered, label_ids=label_ids, ignore_index=self._ignore_index)
 
     def _doubt(self, values: list[int]) -> str:
         if not self._first_void:

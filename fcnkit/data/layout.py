@@ -62,10 +62,10 @@ def _find_roots(folder: Path) -> list[Path]:
 
 
 def photographs(folder: Path) -> list[Path]:
-    """A folder's images; of a data set, those of `train`, so that no mask is taken for one."""
+    """A folder's images, without masks; of a data set, those of `train`."""
     if _find_roots(folder):
         return [pair.image for pair in Layout(folder).pairs("train")]
-    return find_images(folder)
+    return [path for path in find_images(folder) if not path.stem.lower().endswith("_mask")]
 
 
 def _find_lists(folder: Path) -> list[Path]:

@@ -9,6 +9,7 @@ import numpy as np
 
 WARM_UP_CALLS = 5  # enough for a GPU engine to capture its graph
 MIN_CALLS = 10
+PAUSE_SECONDS = 0.06  # ONNX Runtime spins for about 0.04
 
 _Name = TypeVar("_Name")
 
@@ -53,13 +54,14 @@ def race(
 ) -> dict[_Name, Latency]:
     """Time rivals in turns, so that a noisy machine slows them all alike.
 
-    The first call of each turn is not timed: it meets the last rival's spinning threads.
+    A turn begins with a pause, for the last rival's threads to stop spinning, and an untimed call.
     """
     durations: dict[_Name, list[float]] = {name: [] for name in calls}
     for call in calls.values():
         time_calls(call, 0, warm_up)
     for _ in range(rounds):
         for name, call in calls.items():
+            time.sleep(PAUSE_SECONDS)
             call()
             durations[name] += time_calls(call, turn_seconds, turn_calls)
     return {name: Latency.of(each) for name, each in durations.items()}

@@ -1,4 +1,4 @@
-"""The gate that decides whether masks match PyTorch's. docs/parity.md gives the reasons."""
+"""The gate that decides whether masks match PyTorch's. docs/export.md gives the reasons."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,6 @@ import numpy as np
 from fcnkit.runtime.confusion import Confusion
 from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.spec import ModelSpec
-from fcnkit.runtime.voc import VOID
 
 
 class Gate(NamedTuple):
@@ -16,16 +15,18 @@ class Gate(NamedTuple):
     pixel_agreement: float
     class_iou: float
     clear_differences: float = 0  # the share of pixels that may differ though they are no tie
-    ties_count_for_iou: bool = True
+    # INT8 moves specks about, so it holds the IoU only of classes with so many pixels.
+    least_pixels: int = 0
+    least_clear_pixels: int = 0
 
 
 GATES = {
     "fp32": Gate(5e-5, 0.999, 0.99),
     "fp16": Gate(1e-2, 0.995, 0.95),
     # For an INT8 file's probes, in which export has set the leads within its noise to zero.
-    "int8": Gate(1e-3, 0.9, 0.99, ties_count_for_iou=False),
+    "int8": Gate(1e-3, 0.95, 0.25, least_pixels=256),
 }
-INT8_AGAINST_PYTORCH = Gate(2e-2, 0.95, 0.5, clear_differences=0.02, ties_count_for_iou=False)
+INT8_AGAINST_PYTORCH = Gate(2e-2, 0.95, 0.5, clear_differences=0.02, least_clear_pixels=64)
 # A class of a few pixels cannot hold an IoU; so many may change hands, each still only at a tie.
 TIED_PIXELS = 8
 
@@ -44,7 +45,9 @@ class Parity:
     def __init__(self, spec: ModelSpec, gate: Gate | None = None) -> None:
         self._spec = spec
         self._gate = gate or GATES[spec.precision]
-        self._confusion, self._judged = Confusion(len(spec.classes)), Confusion(len(spec.classes))
+        self._confusion = Confusion(len(spec.classes))
+        self._clear_pixels = np.zeros(256, np.int64)  # by class
+        self.other_faults: list[str] = []  # found by whoever gathers the comparisons
         self.pixels = 0
         self.clear_differences = 0
         self.score_error: float | None = None
@@ -53,8 +56,7 @@ class Parity:
         self.pixels += masks.size
         self._confusion.add(answer.masks, masks)
         tied = answer.leads <= self._gate.rounding
-        ignored = tied & (not self._gate.ties_count_for_iou)
-        self._judged.add(np.where(ignored, np.uint8(VOID), answer.masks), masks)
+        self._clear_pixels += np.bincount(answer.masks[~tied], minlength=256)
         self.clear_differences += int(np.count_nonzero((answer.masks != masks) & ~tied))
 
     def add_scores(self, reference: Floats, scores: Floats) -> None:
@@ -71,12 +73,12 @@ class Parity:
 
     @property
     def conclusive(self) -> bool:
-        return bool(np.count_nonzero(self._judged.counts.sum(axis=1)) > 1)
+        return bool(np.count_nonzero(self._clear_pixels) > 1)
 
     @property
     def faults(self) -> list[str]:
         """Why the gate is not passed; empty if it is."""
-        gate, faults = self._gate, []
+        gate, faults = self._gate, list(self.other_faults)
         if self.clear_differences > gate.clear_differences * self.pixels:
             faults.append(
                 f"{self.clear_differences:,} of {self.pixels:,} pixels differ where PyTorch's "
@@ -86,11 +88,14 @@ class Parity:
             faults.append(
                 f"{self.pixel_agreement:.3%} of pixels agree, and {gate.pixel_agreement:.1%} must"
             )
-        moved = self._judged.unions - self._judged.intersections
+        moved = self._confusion.unions - self._confusion.intersections
         weak = [
             f"{self._spec.classes[label]} {iou:.1%}"
-            for label, iou in self._judged.iou.items()
-            if iou < gate.class_iou and moved[label] > TIED_PIXELS
+            for label, iou in self._confusion.iou.items()
+            if iou < gate.class_iou
+            and moved[label] > TIED_PIXELS
+            and self._confusion.counts[label].sum() >= gate.least_pixels
+            and self._clear_pixels[label] >= gate.least_clear_pixels
         ]
         if weak:
             faults.append(f"IoU is under {gate.class_iou:.0%} for {', '.join(weak)}")

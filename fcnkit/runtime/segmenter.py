@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fcnkit.runtime.engines.base import Engine, EngineOptions, FinishedRun, Run, own_rgb
+from fcnkit.runtime.engines.base import Engine, EngineOptions, Run, own_rgb
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.errors import InputError, check_choice
 from fcnkit.runtime.files import PathLike
@@ -134,7 +134,27 @@ class Segmenter:
             return self._engine.start(pixels[None], bgr=bgr, overlap=overlap)
         rgb = own_rgb(pixels[None], bgr)
         small = resize_image(rgb[0], size.shrunk(self._max_side))
-        return FinishedRun(resize_mask(self._engine.masks(small[None])[0], size)[None], rgb)
+        return _EnlargedRun(self._engine.start(small[None], overlap=overlap), rgb)
+
+
+class _EnlargedRun(Run):
+    """The run of a shrunk image, with its mask brought back to the image's size."""
+
+    def __init__(self, small: Run, images: Pixels) -> None:
+        self._small: Run | None = small
+        self._images = images
+
+    def wait(self) -> None:
+        if self._small:
+            size = Size(*self._images.shape[1:3])
+            self._masks, self._small = resize_mask(self._small.masks()[0], size)[None], None
+
+    def masks(self) -> Pixels:
+        self.wait()
+        return self._masks
+
+    def images(self) -> Pixels:
+        return self._images
 
 
 def _host_pixels(image: Any, bgr: bool) -> tuple[Pixels, bool]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fcnkit.runtime.errors import InputError, ModelError, check_choice
 from fcnkit.runtime.sizes import GRID, check_max_side
-from fcnkit.runtime.voc import VOC_COLOURS, Colour
+from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 SPEC_FORMAT = 1
 MAX_CLASSES = 255
@@ -35,6 +35,7 @@ class ModelSpec:
     weights_sha256: str | None = None
     head_input: str | None = None
     label_ids: Sequence[int] | None = None
+    ignore_index: int = VOID
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
@@ -58,6 +59,7 @@ class ModelSpec:
             object.__setattr__(self, "label_ids", tuple(map(operator.index, self.label_ids)))
             if not count == len(self.label_ids) == len(set(self.label_ids)):
                 raise InputError(f"label_ids must hold {count} different mask values")
+        operator.index(self.ignore_index)
         frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
         for name, value in frozen.items():
             object.__setattr__(self, name, value)

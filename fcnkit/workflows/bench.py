@@ -60,6 +60,8 @@ def _time_model(
     path: Path, engines: Sequence[str], options: EngineOptions, workload: Workload
 ) -> list[dict[str, Any]]:
     batches = _batches(path, workload)
+    if not is_checkpoint(path) and (max_side := read_exported(path).spec.max_side):
+        log.info("bench never shrinks, though this model runs at a longer side of %d", max_side)
     default_fits = workload.batch == 1 and all(map(Profile().takes, workload.sizes))
     if not default_fits and not is_engine_file(path):
         options = replace(options, profile=Profile.covering(list(workload.sizes), workload.batch))

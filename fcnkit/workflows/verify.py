@@ -58,7 +58,9 @@ def verify(
         pixel_agreement=parity.pixel_agreement,
         conclusive=parity.conclusive,
         faults=faults,
-        reference=str(reference or "probes"),
+        reference=str(reference)
+        if reference and (photos or running.spec.precision != "int8")
+        else "probes",
         engine=running.name,
         precision=running.spec.precision,
         inputs=inputs,
@@ -85,7 +87,7 @@ def _against_checkpoint(
     if engine.spec.precision == "int8":  # it is faithful only on images like its calibration's
         parity, inputs = (
             engine.probe(probes),
-            ["the probes, as INT8 meets PyTorch only on --images"],
+            ["INT8 meets PyTorch itself only on --images"],
         )
         if not photos:
             return parity, inputs, faults

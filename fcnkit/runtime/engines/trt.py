@@ -16,7 +16,7 @@ from fcnkit.runtime.gpu.graph import CHANNEL_ORDER
 from fcnkit.runtime.gpu.launcher import Shapes
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.parity import Answer, Parity
+from fcnkit.runtime.parity import GATES, Parity
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.tensorrt.build import build_engine, fingerprint, machine_marks, profiles_of
@@ -92,9 +92,11 @@ class TrtEngine(GpuEngine):
         height, width = self.profile.opt_size
         tiled = np.pad(probes.images[:1], ((0, 0), (0, height), (0, width), (0, 0)), "wrap")
         with self._open_bridge() as bridge:
+            bridge.probing = True
             parity, expected = bridge.probe(probes), bridge.masks(tiled[:, :height, :width])
-        unknown_leads = np.zeros(expected.shape, np.float32)
-        parity.add(Answer(expected, unknown_leads), self.masks(tiled[:, :height, :width]))
+        agreement = np.mean(expected == self.masks(tiled[:, :height, :width]))
+        if agreement < GATES[self.spec.precision].pixel_agreement:
+            parity.other_faults.append(f"its two profiles agree on only {agreement:.2%} of pixels")
         return parity
 
 

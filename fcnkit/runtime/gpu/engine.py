@@ -63,7 +63,7 @@ class GpuEngine(Engine):
 
     def __init__(self, spec: ModelSpec, gpu: Gpu, new_executor: ExecutorFactory) -> None:
         self.spec, self.gpu = spec, gpu
-        self._probing = False
+        self.probing = False  # such runs do not count towards a CUDA graph
         with gpu.selected():
             self._pipeline: Pipeline | None = Pipeline(gpu, new_executor)
 
@@ -76,9 +76,9 @@ class GpuEngine(Engine):
 
     def require_probes(self, probes: Probes, model_name: str) -> None:
         """Close the engine, and fail, unless it gives PyTorch's answers."""
-        self._probing = True
+        self.probing = True
         faults = self.probe(probes).faults
-        self._probing = False
+        self.probing = False
         if faults:
             self.close()
             remedy = "use fp32" if self.spec.precision == "fp16" else "try another engine"
@@ -119,7 +119,7 @@ class GpuEngine(Engine):
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             pad_into(slot.host_in.reserve(shapes.input_bytes).view(shapes.input, np.uint8), images)
             pipeline.submit(
-                slot, shapes, bgr=bgr, overlap=overlap, on_device=False, counts=not self._probing
+                slot, shapes, bgr=bgr, overlap=overlap, on_device=False, counts=not self.probing
             )
             return GpuRun(slot, len(images), size, bgr, on_device=False)
 
@@ -131,7 +131,7 @@ class GpuEngine(Engine):
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             slot.host_in.reserve(shapes.input_bytes).view(shapes.input, np.float32)[:] = normalised
             pipeline.submit(
-                slot, shapes, bgr=False, overlap=False, on_device=False, counts=not self._probing
+                slot, shapes, bgr=False, overlap=False, on_device=False, counts=not self.probing
             )
             slot.done.wait()
             return slot.host_out.memory.view(shapes.output, np.float32).copy()

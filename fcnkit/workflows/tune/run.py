@@ -57,6 +57,11 @@ def tune(
 
     original, dataset = Checkpoint.load(source), Dataset(data, data_options)
     training, validation = (dataset.split_for(name, original.spec) for name in ("train", "val"))
+    if shared := set(training.pairs) & set(validation.pairs):
+        raise InputError(
+            f"{min(shared).image} is in both train and val, which would hide the drop; "
+            "take it out of one list"
+        )
     step = -(-len(validation) // MAX_VALIDATION_IMAGES)
     validation = replace(validation, pairs=validation.pairs[::step])
     photos = [pair.image for pair in validation.pairs]

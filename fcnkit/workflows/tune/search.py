@@ -19,7 +19,7 @@ from fcnkit.models.engine import best_device
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.errors import CheckFailedError
+from fcnkit.runtime.errors import FcnkitError
 from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.sizes import GRID
@@ -67,21 +67,29 @@ class Search:
     def run(self, deadline: float) -> None:
         """The plain export is always tried; nothing else starts after the deadline."""
         self._deadline, began = deadline, time.monotonic()
-        teacher = network = self._original.model
+        network = self._original.model
         converter = Converter(network, self._original.spec)
         plain = converter.in_float()
         check(plain, network)
         with open_engine(plain, self.engine, self._options) as engine:
             self.engine = engine.name
             self.best = Candidate(self._judge.try_out(engine, Settings()), network, plain)
-        self._explore(network, converter, pruned=0)
+        try:
+            self._explore(network, converter, pruned=0)
+            self._explore_pruning(network, exploring=time.monotonic() - began)
+        except (FcnkitError, KeyboardInterrupt) as error:
+            log.warning(
+                "the search stopped early (%s); the best so far is kept", str(error) or "Ctrl-C"
+            )
 
-        exploring, share, fitted = time.monotonic() - began, 0.0, True
+    def _explore_pruning(self, teacher: FCN, exploring: float) -> None:
+        """`exploring` is the time to leave after each stage for trying its network."""
+        network, share, fitted = teacher, 0.0, True
         for stages_left in range(PRUNING_STAGES, 0, -1):
-            seconds = (deadline - time.monotonic()) / stages_left - exploring
+            seconds = (self._deadline - time.monotonic()) / stages_left - exploring
             if seconds < LEAST_DISTILLING_SECONDS:
-                log.info("too little time is left to prune further; raise --minutes for that")
-                return
+                log.info("no time for %d more pruning stages; raise --minutes", stages_left)
+                continue
             # A network that missed the budget gets more distillation instead of more pruning.
             kept, share = 1 - share, share + PRUNING_STEP * fitted
             log.info("distilling for %.0f s, %.0f%% pruned", seconds, 100 * share)
@@ -100,13 +108,15 @@ class Search:
 
     def _explore(self, network: FCN, converter: Converter, pruned: float) -> bool:
         """For each precision, the first form that fits, at ever smaller sizes."""
-        fitted = False
+        fitted, best_before = False, self.best
         for precision in LOWER_PRECISIONS[self.engine]:
             for settings, model in self._forms(converter, Settings(precision, pruned=pruned)):
                 if self._shrink(network, model, settings):
                     fitted = True
                     break
-        if fitted or pruned:  # pruning alone never makes up for a higher precision
+        if (
+            pruned or self.best is not best_before
+        ):  # pruning alone never makes up for a higher precision
             return fitted
         return self._shrink(network, converter.in_float(), Settings())
 
@@ -148,7 +158,7 @@ class Search:
         try:
             check(model, network, self._samples.held_out)
             engine = open_engine(model, self.engine, self._options)
-        except CheckFailedError as error:
+        except FcnkitError as error:
             log.info("%s: left out, as %s", settings, error)
             return False
         with engine:

@@ -49,7 +49,7 @@ class Settings:
 @dataclass(frozen=True)
 class Trial:
     settings: Settings
-    milliseconds: float  # the mean, array in to mask out
+    milliseconds: float  # array in to mask out; the median, which leaves out set-up costs
     miou: float
     drop: Drop
     fits: bool
@@ -64,22 +64,24 @@ class Judge:
         self.trials: list[Trial] = []
 
     def try_out(self, engine: Engine, settings: Settings) -> Trial:
-        segment, seconds = Segmenter(engine, max_side=settings.max_side), 0.0
-        rows: list[tuple[Overlaps, Overlaps]] = []
+        segment, seconds = Segmenter(engine, max_side=settings.max_side), []
+        rows: list[tuple[Overlaps, ...]] = []
         for image, truth in self._split:
             for _ in range(0 if rows else WARM_UP_CALLS):
                 segment(image)
             began = time.perf_counter()
             mask = segment(image).mask
-            seconds += time.perf_counter() - began
+            seconds.append(time.perf_counter() - began)
             confusion = Confusion(len(engine.spec.classes))
             confusion.add(truth, mask)
-            rows.append((confusion.intersections, confusion.unions))
+            rows.append((confusion.intersections, confusion.unions, confusion.counts.sum(axis=1)))
         overlaps = np.array(rows)
         if self._original is None:
             self._original = overlaps
         drop, miou = Drop.between(self._original, overlaps), float(mean_iou(overlaps.sum(axis=0)))
-        trial = Trial(settings, 1000 * seconds / len(rows), miou, drop, self._budget.allows(drop))
+        trial = Trial(
+            settings, 1000 * float(np.median(seconds)), miou, drop, self._budget.allows(drop)
+        )
         self.trials.append(trial)
         log.info("%s: %.1f ms, mIoU %.2f%%", settings, trial.milliseconds, 100 * miou)
         return trial
