@@ -74,7 +74,7 @@ def openvino_script(path: Path, entrant: Entrant, hint: str) -> Script:
     import openvino as ov
     import openvino.opset13 as ops
 
-    core, local = ov.Core(), threading.local()
+    core, local, compiling = ov.Core(), threading.local(), threading.Lock()
 
     @cache
     def compiled(batch: int, height: int, width: int) -> Any:
@@ -97,7 +97,8 @@ def openvino_script(path: Path, entrant: Entrant, hint: str) -> Script:
 
     def network(images: np.ndarray) -> np.ndarray:
         if images.shape not in vars(local).setdefault("requests", {}):
-            local.requests[images.shape] = compiled(*images.shape[:3]).create_infer_request()
+            with compiling:  # two compiled models would pin their streams to the same core
+                local.requests[images.shape] = compiled(*images.shape[:3]).create_infer_request()
         request = local.requests[images.shape]
         if entrant.form == "argmax":
             return request.infer([images], share_inputs=True)[0]

@@ -54,12 +54,12 @@ def tune(
 def _print_trials(done: "Tuned") -> None:
     plain, chosen = done.trials[0], done.chosen
     rows = [("tried", "verdict", "ms", "speed", "mIoU", "drop", "95% interval", "worst class")]
-    for trial in done.trials:
+    for number, trial in enumerate(done.trials, start=1):
         drop, verdict = trial.drop, "fits" if trial.fits else "no"
         worst = f"{done.classes[drop.worst_class]} {100 * drop.worst_class_drop:.1f}"
         rows.append(
             (
-                str(trial.settings),
+                f"{number:2} {trial.settings}",
                 "chosen"
                 if trial is chosen
                 else "halves a class"

@@ -25,7 +25,7 @@ def figures() -> Any:
 def plot_trade_off(points: Sequence[Point], least_miou: float, path: Path) -> None:
     figure = figures().Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.subplots()
-    axes.axhline(100 * least_miou, color="grey", linestyle="--", label="the budget")
+    axes.axhline(100 * least_miou, color="grey", linestyle="--", label="the least mIoU allowed")
     for kind, style in _STYLES.items():
         places = [(each.milliseconds, 100 * each.miou) for each in points if each.kind == kind]
         if places:

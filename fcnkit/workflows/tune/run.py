@@ -96,6 +96,7 @@ def _plot(trials: list[Trial], chosen: Trial, budget: Budget, path: Path) -> Non
         return "chosen" if trial is chosen else f"{'within' if trial.fits else 'over'} the budget"
 
     points = [
-        Point(str(each.settings), each.milliseconds, each.miou, kind(each)) for each in trials
+        Point(str(number), each.milliseconds, each.miou, kind(each))
+        for number, each in enumerate(trials, start=1)
     ]
     plot_trade_off(points, trials[0].miou - budget.max_drop / 100, path)
