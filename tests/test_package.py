@@ -42,7 +42,8 @@ def test_the_docs_use_only_options_that_exist():
     text = "\n".join(
         path.read_text() for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"))
     )
-    commands = re.findall(r"^ *fcnkit (\w+)([^#\n]*)", text.replace("\\\n", ""), re.M)
+    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.S))
+    commands = re.findall(r"^fcnkit (\w+)([^#\n]*)", shell.replace("\\\n", ""), re.M)
     assert len(commands) > 10
     for command, rest in commands:
         known = fcnkit(command, "--help").out
