@@ -53,14 +53,13 @@ def verify(
             parity, faults = running.probe(probes), []
             inputs = [f"{len(probes.images)} of {probes.size}"]
     faults += parity.faults
+    met_pytorch = reference and (photos or running.spec.precision != "int8")
     return Verdict(
         passed=not faults,
         pixel_agreement=parity.pixel_agreement,
         conclusive=parity.conclusive,
         faults=faults,
-        reference=str(reference)
-        if reference and (photos or running.spec.precision != "int8")
-        else "probes",
+        reference=str(reference) if met_pytorch else "probes",
         engine=running.name,
         precision=running.spec.precision,
         inputs=inputs,
@@ -85,12 +84,9 @@ def _against_checkpoint(
 
     answers = partial(numpy_scores, checkpoint.model, checkpoint.spec)
     if engine.spec.precision == "int8":  # it is faithful only on images like its calibration's
-        parity, inputs = (
-            engine.probe(probes),
-            ["INT8 meets PyTorch itself only on --images"],
-        )
+        parity = engine.probe(probes)
         if not photos:
-            return parity, inputs, faults
+            return parity, ["INT8 meets PyTorch itself only on --images"], faults
         faults += [f"on the probes, {fault}" for fault in parity.faults]
         parity = compare([engine], answers, (read_image(photo)[None] for photo in photos))[0]
         return parity, ["the probes", f"{len(photos)} of your images"], faults

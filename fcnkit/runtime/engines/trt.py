@@ -92,7 +92,6 @@ class TrtEngine(GpuEngine):
         height, width = self.profile.opt_size
         tiled = np.pad(probes.images[:1], ((0, 0), (0, height), (0, width), (0, 0)), "wrap")
         with self._open_bridge() as bridge:
-            bridge.probing = True
             parity, expected = bridge.probe(probes), bridge.masks(tiled[:, :height, :width])
         agreement = np.mean(expected == self.masks(tiled[:, :height, :width]))
         if agreement < GATES[self.spec.precision].pixel_agreement:

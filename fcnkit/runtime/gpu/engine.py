@@ -13,6 +13,7 @@ from fcnkit.runtime.gpu.device import Gpu, Stream
 from fcnkit.runtime.gpu.launcher import Executor, Launcher, Shapes
 from fcnkit.runtime.gpu.slots import GpuRun, Slot, Slots
 from fcnkit.runtime.images import Floats, Pixels, pad_into
+from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
@@ -63,7 +64,7 @@ class GpuEngine(Engine):
 
     def __init__(self, spec: ModelSpec, gpu: Gpu, new_executor: ExecutorFactory) -> None:
         self.spec, self.gpu = spec, gpu
-        self.probing = False  # such runs do not count towards a CUDA graph
+        self._probing = False  # such runs do not count towards a CUDA graph
         with gpu.selected():
             self._pipeline: Pipeline | None = Pipeline(gpu, new_executor)
 
@@ -74,12 +75,16 @@ class GpuEngine(Engine):
         assert pipeline
         return pipeline
 
+    def probe(self, probes: Probes) -> Parity:
+        self._probing = True
+        try:
+            return super().probe(probes)
+        finally:
+            self._probing = False
+
     def require_probes(self, probes: Probes, model_name: str) -> None:
         """Close the engine, and fail, unless it gives PyTorch's answers."""
-        self.probing = True
-        faults = self.probe(probes).faults
-        self.probing = False
-        if faults:
+        if faults := self.probe(probes).faults:
             self.close()
             remedy = "use fp32" if self.spec.precision == "fp16" else "try another engine"
             raise CheckFailedError(
@@ -119,7 +124,7 @@ class GpuEngine(Engine):
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             pad_into(slot.host_in.reserve(shapes.input_bytes).view(shapes.input, np.uint8), images)
             pipeline.submit(
-                slot, shapes, bgr=bgr, overlap=overlap, on_device=False, counts=not self.probing
+                slot, shapes, bgr=bgr, overlap=overlap, on_device=False, counts=not self._probing
             )
             return GpuRun(slot, len(images), size, bgr, on_device=False)
 
@@ -131,7 +136,7 @@ class GpuEngine(Engine):
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             slot.host_in.reserve(shapes.input_bytes).view(shapes.input, np.float32)[:] = normalised
             pipeline.submit(
-                slot, shapes, bgr=False, overlap=False, on_device=False, counts=not self.probing
+                slot, shapes, bgr=False, overlap=False, on_device=False, counts=not self._probing
             )
             slot.done.wait()
             return slot.host_out.memory.view(shapes.output, np.float32).copy()

@@ -114,9 +114,8 @@ class Search:
                 if self._shrink(network, model, settings):
                     fitted = True
                     break
-        if (
-            pruned or self.best is not best_before
-        ):  # pruning alone never makes up for a higher precision
+        # fp32 at a smaller size is the last resort, and only for the network as it came.
+        if pruned or self.best is not best_before:
             return fitted
         return self._shrink(network, converter.in_float(), Settings())
 
