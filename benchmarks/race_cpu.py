@@ -17,14 +17,16 @@ import torch
 from benchmarks.cpu_peers import Entrant, file_of, script_of, stream_of
 from benchmarks.race_files import prepare, with_classes
 from benchmarks.weights import TRAINED, checkpoint_for
-from fcnkit.data.dataset import DataOptions, Dataset, Split
+from fcnkit.data.dataset import Dataset
+from fcnkit.data.options import DataOptions
+from fcnkit.data.split import Split
 from fcnkit.measure.latency import PAUSE_SECONDS, race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture, Checkpoint
 from fcnkit.runtime.confusion import Confusion
 from fcnkit.runtime.images import resize_image
 from fcnkit.runtime.sizes import Size
-from fcnkit.train.recipe import fastest_dtype
+from fcnkit.train.arithmetic import fastest_dtype
 
 USUAL, HD = Size(320, 480), Size(1080, 1920)
 CALIBRATION_IMAGES, PHOTOS, STREAM_FRAMES, VAL_BLOCK = 32, 4, 8, 16

@@ -17,7 +17,8 @@ from fcnkit.measure.latency import race
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.models.weights import weights_hash
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK, Writer, assemble, tensor_info
-from fcnkit.runtime.images import pad, read_image
+from fcnkit.runtime.image_files import read_image
+from fcnkit.runtime.images import pad
 from fcnkit.runtime.spec import ModelSpec
 
 

@@ -16,7 +16,8 @@ from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture
 from fcnkit.models.fcn import ARCHITECTURES
 from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.images import Pixels, find_images, read_image, resize_image
+from fcnkit.runtime.image_files import find_images, read_image
+from fcnkit.runtime.images import Pixels, resize_image
 from fcnkit.runtime.sizes import Size
 
 PHOTO_COUNT = 12

@@ -12,7 +12,7 @@ from pathlib import Path
 import fcnkit
 from benchmarks.weights import TRAINED
 from fcnkit.measure.latency import race
-from fcnkit.runtime.images import find_images
+from fcnkit.runtime.image_files import find_images
 
 FOLDER_IMAGES = 100
 STOCK = """

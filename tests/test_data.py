@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 from fcnkit import InputError, ModelSpec
-from fcnkit.data.dataset import DataOptions, Dataset
-from fcnkit.data.lists import parse_classes
+from fcnkit.data.dataset import Dataset
+from fcnkit.data.legend import parse_classes
+from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import CLASSES
 from fcnkit.models import Checkpoint
 from fcnkit.runtime.segmentation import palette_image

@@ -12,7 +12,7 @@ from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.cpu import CpuEngine
 from fcnkit.runtime.graph import half, ranges
 from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
-from fcnkit.runtime.images import find_images, read_image
+from fcnkit.runtime.image_files import find_images, read_image
 from fcnkit.runtime.model_file import ModelFile
 from tests.helpers import change_constant, fcnkit, nodes, real_data
 

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 from fcnkit import CheckFailedError, InputError, ModelSpec, Segmenter
-from fcnkit.data.layout import photographs
+from fcnkit.data.finding import photographs
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import export
 from fcnkit.export.calibration import Observed, Samples, pieces

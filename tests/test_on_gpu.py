@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fcnkit import Segmenter
-from fcnkit.data.layout import photographs
+from fcnkit.data.finding import photographs
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.convert import Converter
 from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics

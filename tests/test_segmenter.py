@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from fcnkit import CheckFailedError, InputError, Segmenter
-from fcnkit.runtime.images import read_image
+from fcnkit.runtime.image_files import read_image
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import change_constant, edited, nodes, real_data
 

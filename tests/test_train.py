@@ -7,7 +7,8 @@ from safetensors.torch import save_file
 from sklearn.metrics import accuracy_score, jaccard_score
 
 from fcnkit import ModelSpec
-from fcnkit.data.dataset import DataOptions, Dataset
+from fcnkit.data.dataset import Dataset
+from fcnkit.data.options import DataOptions
 from fcnkit.measure.accuracy import score
 from fcnkit.models import Checkpoint, load_model
 from fcnkit.models.weights import weights_hash

@@ -8,7 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from fcnkit.data.dataset import DataOptions, Dataset
+from fcnkit.data.dataset import Dataset
+from fcnkit.data.options import DataOptions
 from fcnkit.export.convert import Converter
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint

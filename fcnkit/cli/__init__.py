@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from fcnkit import CheckFailedError, FcnkitError, __version__
-from fcnkit.cli import check, make, run, tune
+from fcnkit.cli import check, data, make, run, train, tune
 
 app = typer.Typer(
     add_completion=False,
@@ -19,7 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(make.demo)
-app.command()(make.train)
+app.command()(data.check)
+app.command()(train.train)
 app.command()(make.export)
 app.command()(make.build)
 app.command()(check.verify)

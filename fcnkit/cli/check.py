@@ -6,7 +6,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fcnkit.cli import options
+from fcnkit.cli.data import takes_data
 from fcnkit.cli.printing import print_json, print_verdict
+from fcnkit.data.options import DataOptions
 from fcnkit.report.tables import table
 
 
@@ -34,32 +36,29 @@ def verify(
     raise Exit(0 if verdict.passed else 1)
 
 
+@takes_data
 def evaluate(
     model: options.Model,
-    data: options.Data,
-    split: Annotated[str, Option(help="The list of images to score.")] = "val",
+    data: DataOptions,
+    split: Annotated[str, Option(help="val, test, train, all, or a list's name.")] = "val",
     engine: options.Engine = "auto",
     report: Annotated[
-        Path | None, Option(help="A .png or .jpg to write: image, prediction and truth in a grid.")
+        Path | None,
+        Option(help="An .html report to write; or a .png of images, predictions and truth."),
     ] = None,
-    classes: options.Classes = None,
-    ignore_index: options.IgnoreIndex = None,
     precision: options.Precision = None,
     device: options.Device = 0,
     json: options.Json = False,
 ) -> None:
     """Score a model against labelled images.
 
-    Example: fcnkit eval fcn8s.onnx VOC2012 --report grid.png
+    Example: fcnkit eval fcn8s.onnx my-export --report report.html
     """
-    from fcnkit.data.dataset import DataOptions
     from fcnkit.runtime.engines.base import EngineOptions
     from fcnkit.workflows.evaluate import evaluate
 
     settings = EngineOptions(precision=precision, device=device)
-    scores = evaluate(
-        model, data, split, engine, settings, DataOptions(classes, ignore_index), report
-    )
+    scores = evaluate(model, data, split, engine, settings, report)
     if json:
         print_json(scores)
         return

@@ -17,7 +17,7 @@ def demo(
 
     Example: fcnkit demo
     """
-    from fcnkit.data.layout import IMAGES
+    from fcnkit.data.layouts.folders import VOC_IMAGES
     from fcnkit.workflows.demo import demo
 
     done = demo(output)
@@ -28,70 +28,12 @@ def demo(
         raise Exit(1)
     print(f"\nLook at {done.overlay}. Next, try:\n")
     for arguments in (
-        ("eval", done.model, done.data, "--report", output / "grid.png"),
-        ("predict", done.model, done.data / IMAGES, "-o", output / "masks", "--overlay"),
+        ("eval", done.model, done.data, "--report", output / "report.html"),
+        ("predict", done.model, done.data / VOC_IMAGES, "-o", output / "masks", "--overlay"),
         ("inspect", done.model),
         ("doctor",),
     ):
         print(f"  {command_line(*arguments)}")
-
-
-def train(
-    data: options.Data,
-    output: Annotated[Path | None, Option("--output", "-o", help="[default: MODEL.pt]")] = None,
-    model: Annotated[str, Option(help="fcn32s, fcn16s or fcn8s.")] = "fcn8s",
-    backbone: Annotated[str, Option(help="resnet18 or vgg16.")] = "resnet18",
-    upsample: Annotated[str, Option(help="bilinear or learned.")] = "bilinear",
-    epochs: Annotated[int, Option(min=1, help="Passes over the training images.")] = 24,
-    batch_size: Annotated[int, Option(min=1, help="Crops in each step.")] = 8,
-    crop: Annotated[str, Option(help="HEIGHTxWIDTH, in multiples of 32.")] = "320x320",
-    max_side: Annotated[
-        int | None, Option(help="Shrink larger images to this, now and whenever the model runs.")
-    ] = None,
-    optimizer: Annotated[
-        str, Option(help="adamw, with warm-up and decay, or sgd, at a constant rate.")
-    ] = "adamw",
-    lr: Annotated[float | None, Option(help="[default: 0.003; for sgd 0.01]")] = None,
-    weight_decay: Annotated[float | None, Option(help="[default: 0.01; for sgd 0.001]")] = None,
-    augment: Annotated[bool, Option(help="Random scale, flip and colour.")] = True,
-    pretrained: Annotated[bool, Option(help="Start from ImageNet weights.")] = True,
-    weights: Annotated[
-        Path | None, Option(help="A file of ImageNet weights, instead of the hub's.")
-    ] = None,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights, order and crops.")] = 0,
-    classes: options.Classes = None,
-    ignore_index: options.IgnoreIndex = None,
-) -> None:
-    """Train an FCN on labelled images.
-
-    Example: fcnkit train VOC2012 -o fcn8s.pt
-    """
-    from fcnkit.data.dataset import DataOptions
-    from fcnkit.models import Architecture
-    from fcnkit.runtime.sizes import Size
-    from fcnkit.train.recipe import Recipe
-    from fcnkit.train.run import train
-
-    architecture = Architecture(model=model, backbone=backbone, upsample=upsample)
-    recipe = Recipe(
-        epochs=epochs,
-        batch_size=batch_size,
-        crop=Size.parse(crop),
-        optimizer=optimizer,
-        learning_rate=lr,
-        weight_decay=weight_decay,
-        augment=augment,
-        pretrained=pretrained,
-        seed=seed,
-    )
-    output, data_options = output or Path(f"{model}.pt"), DataOptions(classes, ignore_index)
-    done = train(
-        data, output, architecture, recipe, data_options, weights=weights, max_side=max_side
-    )
-    if done.earlier_model:
-        print(f"kept the earlier {output} as {done.earlier_model}")
-    print(f"wrote {output}" + (f": mIoU {done.accuracy.miou:.1%} on val" if done.accuracy else ""))
-    print(f"next: {command_line('export', output)}")
 
 
 def export(

@@ -7,18 +7,12 @@ from typer import Argument, Option
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, a built .engine or a .pt.")]
 Checkpoint = Annotated[Path, Argument(metavar="CHECKPOINT", help="A .pt from `fcnkit train`.")]
-Data = Annotated[Path, Argument(metavar="DATA", help="A folder in the Pascal VOC layout.")]
 Engine = Annotated[str, Option(help="trt, cuda, cpu, or auto for the first of them that runs.")]
 Device = Annotated[int, Option(min=0, help="The GPU's number.")]
 Threads = Annotated[int | None, Option(help="For the cpu engine.  [default: the usable cores]")]
 Precision = Annotated[str | None, Option(help="fp32 or fp16.  [default: the model's own]")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
-Classes = Annotated[
-    str | None, Option(help="A count, names with commas, or a file with one name a line.")
-]
-IgnoreIndex = Annotated[
-    int | None,
-    Option(
-        help="The mask value of unlabelled pixels; -1 for none.  [default: 255, or the model's]"
-    ),
+Classes = Annotated[str | None, Option(help="A count, names with commas, or a class file.")]
+Unlabelled = Annotated[
+    Path | None, Option(help="A folder of images, or a video, with no masks, to learn from too.")
 ]

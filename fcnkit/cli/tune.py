@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from fcnkit.cli import options
+from fcnkit.cli.data import takes_data
 from fcnkit.cli.printing import print_json
+from fcnkit.data.options import DataOptions
 from fcnkit.report.tables import table
 
 if TYPE_CHECKING:
@@ -15,18 +17,18 @@ if TYPE_CHECKING:
 CLASS_DROP_FACTOR = 10  # one class's IoU swings far more than the mean of them all
 
 
+@takes_data
 def tune(
     checkpoint: options.Checkpoint,
-    data: options.Data,
+    data: DataOptions,
     output: Annotated[Path | None, Option("--output", "-o", help="[default: X.tuned.onnx]")] = None,
     max_drop: Annotated[float, Option(min=0, help="Points of mIoU that may be lost.")] = 0.5,
     max_class_drop: Annotated[
         float | None, Option(min=0, help="Points that any one class may lose.  [default: 10x that]")
     ] = None,
     minutes: Annotated[float, Option(min=0, help="The time to spend; pruning needs most.")] = 10,
+    unlabelled: options.Unlabelled = None,
     engine: options.Engine = "auto",
-    classes: options.Classes = None,
-    ignore_index: options.IgnoreIndex = None,
     device: options.Device = 0,
     threads: options.Threads = None,
     json: options.Json = False,
@@ -35,18 +37,21 @@ def tune(
 
     Example: fcnkit tune fcn8s.pt VOC2012 --max-drop 1 --minutes 30
     """
-    from fcnkit.data.dataset import DataOptions
     from fcnkit.runtime.engines.base import EngineOptions
     from fcnkit.workflows.tune.run import tune
     from fcnkit.workflows.tune.trials import Budget
 
     class_drop = CLASS_DROP_FACTOR * max_drop if max_class_drop is None else max_class_drop
-    settings, labels = (
-        EngineOptions(device=device, threads=threads),
-        DataOptions(classes, ignore_index),
-    )
+    settings = EngineOptions(device=device, threads=threads)
     done = tune(
-        checkpoint, data, output, Budget(max_drop, class_drop), minutes, engine, settings, labels
+        checkpoint,
+        data,
+        output,
+        Budget(max_drop, class_drop),
+        minutes,
+        engine,
+        settings,
+        unlabelled,
     )
     (print_json if json else _print_trials)(done)
 

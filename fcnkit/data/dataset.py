@@ -1,183 +1,106 @@
-"""A labelled data set: its splits, its classes, and the checks made before anything uses it."""
+"""A labelled data set: found, surveyed, split and given its meaning before anything uses it."""
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from fcnkit.data.layout import Layout, Pair
-from fcnkit.data.lists import parse_classes, read_class_file
-from fcnkit.data.masks import StoredMask, read_mask
+from fcnkit.data.finding import find_layout
+from fcnkit.data.holdout import hold_out, mark_of
+from fcnkit.data.layouts.base import SPLIT_WORDS, Layout
+from fcnkit.data.legend import stated_legend
+from fcnkit.data.masks import MaskReader
+from fcnkit.data.meaning import decide
+from fcnkit.data.options import DataOptions
+from fcnkit.data.split import Split
+from fcnkit.data.survey import Facts, survey, value_range
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.images import Pixels, open_image, orientation, read_image, upright_size
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec, check_class_count
-from fcnkit.runtime.voc import VOC_CLASSES, VOID, Colour
+from fcnkit.runtime.spec import ModelSpec
 
-CLASS_FILE = "class_names.txt"
-_VOC_NAME = re.compile(r"20(0[7-9]|1[0-2])_\d{6}")
+ALL = "all"  # a split of every labelled image
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    """The options that describe data, shared by every command that reads it."""
-
-    classes: str | None = None
-    ignore_index: int | None = None  # None: 255, unless the masks make that doubtful
-
-
-@dataclass(frozen=True)
-class Split:
-    """Pairs whose masks have been checked. Items are (HxWx3 image, HxW labels with 255 as void)."""
-
-    pairs: Sequence[Pair]
-    ignore_index: int
-    values: dict[int, Path]  # each mask value that occurs, and the first mask that has it
-    label_ids: Sequence[int] | None = None  # each class's mask value, if that is not its id
-
-    def __len__(self) -> int:
-        return len(self.pairs)
-
-    def __getitem__(self, index: int) -> tuple[Pixels, Pixels]:
-        pair = self.pairs[index]
-        values = read_mask(pair.mask).values
-        labels = values.astype(np.uint8)
-        for label, value in enumerate(self.label_ids or ()):
-            labels[values == value] = label
-        labels[values == self.ignore_index] = VOID
-        return read_image(pair.image), labels
-
-    def __iter__(self) -> Iterator[tuple[Pixels, Pixels]]:
-        return (self[index] for index in range(len(self)))
-
-    def labelled_as(self, spec: ModelSpec) -> "Split":
-        """The split with the model's class ids, once every value is known to have one."""
-        count = len(spec.classes)
-        known = spec.label_ids or range(count)
-        if strangers := [value for value in self.values if value not in known]:
-            value, ids = max(strangers), spec.label_ids or f"0 to {count - 1}"
-            raise InputError(
-                f"{self.values[value]} has the class id {value}, but the {count} classes have the "
-                f"ids {ids}; give every class with --classes or, if it marks unlabelled pixels, "
-                f"use --ignore-index {value}"
-            )
-        return replace(self, label_ids=spec.label_ids)
-
-
+@dataclass
 class Dataset:
-    def __init__(self, folder: Path, options: DataOptions) -> None:
-        self.layout = Layout(folder)
-        self._ignore_index = VOID if options.ignore_index is None else options.ignore_index
-        self._void_is_stated = options.ignore_index is not None
-        self._first_void: Path | None = None
-        self._colours: dict[int, tuple[Colour, Path]] = {}
-        self.stated_classes: int | tuple[str, ...] | None = None
-        if options.classes is not None:
-            self.stated_classes = parse_classes(options.classes)
-        elif (self.layout.root / CLASS_FILE).is_file():
-            self.stated_classes = read_class_file(self.layout.root / CLASS_FILE)
+    layout: Layout
+    splits: dict[str, Split] = field(default_factory=dict)  # none, if no classes could be made out
+    faults: list[str] = field(default_factory=list)  # what makes it unusable
+    notes: list[str] = field(default_factory=list)
 
-    def split(self, name: str) -> Split:
-        """Read every mask of a split once, and stop at the first that cannot be trusted."""
-        pairs = self.layout.pairs(name)
-        labels: dict[int, Path] = {}
-        for pair in pairs:
-            mask = read_mask(pair.mask)
-            _check_geometry(pair, mask)
-            for value in np.unique(mask.values).tolist():
-                if value == self._ignore_index:
-                    self._first_void = self._first_void or pair.mask
-                else:
-                    self._check_colour(value, mask, pair.mask)
-                    labels.setdefault(value, pair.mask)
-        if not labels:
-            raise InputError(
-                f"every pixel of the split {name!r} is {self._ignore_index}, which means "
-                "unlabelled; check the masks and --ignore-index"
-            )
-        return Split(pairs, self._ignore_index, labels)
+    @property
+    def spec(self) -> ModelSpec:
+        return next(iter(self.splits.values())).spec
 
-    def split_for(self, name: str, spec: ModelSpec) -> Split:
-        """A split, read as the model's training masks were, if its classes are the model's."""
-        if not self._void_is_stated:
-            self._ignore_index = spec.ignore_index
-        split = self.split(name)
-        _check_same_classes(self.stated_classes, tuple(spec.classes))
-        return split.labelled_as(spec)
-
-    def spec(self, splits: Sequence[Split]) -> ModelSpec:
-        """The classes of a new model: as stated, else VOC's for VOC's own data, else numbered."""
-        values = sorted({value for split in splits for value in split.values})
-        names = self.stated_classes if isinstance(self.stated_classes, tuple) else None
-        stated = (
-            len(self.stated_classes)
-            if isinstance(self.stated_classes, tuple)
-            else self.stated_classes
-        )
-        count, voc_count = stated or values[-1] + 1, len(VOC_CLASSES)
-        voc_files = not stated and all(
-            _VOC_NAME.fullmatch(pair.mask.stem) for pair in splits[0].pairs
-        )
-        if len(values) == 1:
-            raise InputError(self._doubt(values))
-        sparse = values[-1] >= 2 * len(values) and stated in (None, len(values)) and not voc_files
-        if not (names or sparse) and values[-1] < voc_count and (count == voc_count or voc_files):
-            return ModelSpec(VOC_CLASSES, ignore_index=self._ignore_index)
-        if sparse and self._first_void and not self._void_is_stated:
-            raise InputError(self._doubt(values))
-        ids = values if sparse else range(count)
-        check_class_count(len(ids))
-        numbered = [f"class{value}" if value else "background" for value in ids]
-        label_ids = values if sparse else None
-        return ModelSpec(names or numbered, label_ids=label_ids, ignore_index=self._ignore_index)
-
-    def _doubt(self, values: list[int]) -> str:
-        if not self._first_void:
-            return f"the masks hold only the value {values[0]}, so there is nothing to learn"
-        return (
-            f"the masks hold {values[:20]} and, as in {self._first_void}, {self._ignore_index}. "
-            f"If that is a class, use --ignore-index -1; if it marks unlabelled pixels, use "
-            f"--ignore-index {self._ignore_index}, with two other classes at least"
-        )
-
-    def _check_colour(self, value: int, mask: StoredMask, path: Path) -> None:
-        if 0 <= value < len(mask.palette):
-            colour, first = self._colours.setdefault(value, (mask.palette[value], path))
-            if colour != mask.palette[value]:
-                raise InputError(
-                    f"palette index {value} is {colour} in {first} but {mask.palette[value]} in "
-                    f"{path}, so it may mean two classes; save all masks with one palette"
-                )
+    def __str__(self) -> str:
+        counts = ", ".join(f"{len(split)} {name}" for name, split in self.splits.items())
+        return f"{self.layout.root}: {self.layout.kind}" + (f"; images: {counts}" if counts else "")
 
 
-def _check_geometry(pair: Pair, mask: StoredMask) -> None:
-    with open_image(pair.image) as image:
-        turned, size = orientation(image), upright_size(image)
-    if turned != mask.orientation:
-        raise InputError(
-            f"{pair.image} has EXIF orientation {turned} and its mask {mask.orientation}, so it "
-            "is unclear which way up it was labelled; save both upright, without the tag"
-        )
-    if size != mask.values.shape:
-        raise InputError(
-            f"{pair.image} is {size.spelled_out()} but {pair.mask} is "
-            f"{Size(*mask.values.shape)}; a mask must have its image's size"
-        )
+def read_dataset(
+    options: DataOptions, names: Sequence[str], model: ModelSpec | None = None
+) -> Dataset:
+    """Those splits, labelled with the model's class ids if there is one. Any fault is an error."""
+    dataset = examine(options, names, model)
+    if faults := dataset.faults:
+        more = f" (`fcnkit check` lists all {len(faults)} faults)" if len(faults) > 1 else ""
+        raise InputError(faults[0] + more)
+    return dataset
 
 
-def _check_same_classes(stated: int | tuple[str, ...] | None, learned: tuple[str, ...]) -> None:
-    if stated is None or stated in (learned, len(learned)):
-        return
-    count = stated if isinstance(stated, int) else len(stated)
-    difference = f"the data has {count} classes and the model {len(learned)}"
-    if not isinstance(stated, int) and count == len(learned):
-        label = next(label for label in range(count) if stated[label] != learned[label])
-        difference = (
-            f"class {label} is {stated[label]!r} in the data, {learned[label]!r} in the model"
-        )
-    raise InputError(
-        f"{difference}, so the scores would mean nothing; if the ids do match, pass the model's "
-        "own names or count with --classes"
+def examine(
+    options: DataOptions, names: Sequence[str] | None = None, model: ModelSpec | None = None
+) -> Dataset:
+    """Like `read_dataset`, but it gathers the faults. No names means every split."""
+    layout = find_layout(options)
+    legend = stated_legend(options.classes, layout.legend)
+    listed = {"train": [], **layout.splits}
+    makes_val = not listed.get("val")
+    listed[ALL] = list(dict.fromkeys(pair for pairs in listed.values() for pair in pairs))
+    known = list(dict.fromkeys(["train", "val", *listed]))
+    names = [SPLIT_WORDS.get(name, name) for name in names or known[:-1]]
+    for name in set(names) - set(known):
+        raise InputError(f"{layout.root} has no split {name!r}, only {', '.join(known)}")
+    sources = {name: listed["train" if name == "val" and makes_val else name] for name in names}
+
+    reader = MaskReader(options, legend.colours if legend else None)
+    looked = survey(
+        list(dict.fromkeys(pair for pairs in sources.values() for pair in pairs)), reader
     )
+    dataset = Dataset(layout, notes=list(layout.notes))
+    concerned = {*names, *(["train"] if makes_val and "val" in names else [])}
+    faults = [
+        fault for name, each in layout.faults.items() if {name, ALL} & concerned for fault in each
+    ]
+    faults += [each for each in looked.values() if isinstance(each, str)]
+    dataset.faults = list(dict.fromkeys(faults))
+    sound = {pair: each for pair, each in looked.items() if isinstance(each, Facts)}
+    if not sound:
+        dataset.faults = dataset.faults or [_empty(layout, names[0])]
+        return dataset
+    try:
+        meaning = decide(list(sound.values()), legend, options.ignore_index, model)
+    except InputError as error:
+        dataset.faults.append(str(error))
+        return dataset
+    dataset.faults += meaning.faults
+
+    facts = {
+        name: [sound[pair] for pair in pairs if pair in sound] for name, pairs in sources.items()
+    }
+    spec = meaning.spec
+    if makes_val and (pool := facts.get("train") or facts.get("val")):
+        made = hold_out(pool, model.held_out if model else ())
+        facts |= {name: getattr(made, name) for name in ("train", "val") if name in facts}
+        spec = spec if model else replace(spec, held_out=[*map(mark_of, made.val)])
+        dataset.notes.append(made.note)
+    if not model:
+        spec = replace(spec, value_range=value_range(facts.get("train", [])))
+    dataset.splits = {
+        name: Split(each, spec, reader, meaning.labels) for name, each in facts.items()
+    }
+    needed = names if model else ["train"]
+    if not dataset.faults:
+        dataset.faults = [_empty(layout, name) for name in needed if facts.get(name) == []]
+    return dataset
+
+
+def _empty(layout: Layout, name: str) -> str:
+    return f"the split {name!r} of {layout.root} has no labelled image; add some"

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from fcnkit.data.dataset import CLASS_FILE
-from fcnkit.data.layout import IMAGES, LISTS, MASKS
+from fcnkit.data.layouts.folders import VOC_IMAGES, VOC_LISTS, VOC_MASKS
+from fcnkit.data.legend import CLASS_FILE
 from fcnkit.runtime.files import write_bytes
-from fcnkit.runtime.images import save_image
+from fcnkit.runtime.image_files import save_image
 from fcnkit.runtime.segmentation import palette_image
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.voc import VOC_COLOURS
@@ -24,10 +24,10 @@ def draw_shapes(folder: Path, counts: dict[str, int], size: Size, seed: int = 0)
         names = [f"{split}{number:03}" for number in range(count)]
         for name in names:
             image, mask = _scene(size, random)
-            save_image(image, folder / IMAGES / f"{name}.jpg")
+            save_image(image, folder / VOC_IMAGES / f"{name}.jpg")
             labels = palette_image(np.asarray(mask), VOC_COLOURS[: len(CLASSES)])
-            save_image(labels, folder / MASKS / f"{name}.png")
-        write_bytes(folder / LISTS / f"{split}.txt", "".join(f"{n}\n" for n in names).encode())
+            save_image(labels, folder / VOC_MASKS / f"{name}.png")
+        write_bytes(folder / VOC_LISTS / f"{split}.txt", "".join(f"{n}\n" for n in names).encode())
     write_bytes(folder / CLASS_FILE, "".join(f"{name}\n" for name in CLASSES).encode())
 
 

@@ -10,9 +10,11 @@ from onnx import ModelProto, TensorProto
 from fcnkit.runtime.engines.base import check_finite
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.graph.edit import IMAGE, assemble, tensor_info
-from fcnkit.runtime.images import Floats, Pixels, pad, read_image, resize_image
+from fcnkit.runtime.image_files import read_image
+from fcnkit.runtime.images import Floats, Pixels, pad, resize_image
 from fcnkit.runtime.ort import open_session, translated_errors
 from fcnkit.runtime.sizes import Size
+from fcnkit.runtime.spec import ModelSpec
 
 MIN_IMAGES, MAX_IMAGES = 4, 128
 HELD_OUT = 4  # one image in so many is kept for the check
@@ -40,11 +42,11 @@ class Samples:
         return cls([paths[index] for index in spread if paths[index] not in held_out], held_out)
 
 
-def pieces(paths: Sequence[Path], max_side: int | None) -> Iterator[Pixels]:
+def pieces(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
     """Batches of one, read and shrunk as the runtime would."""
     for path in paths:
-        image = read_image(path)
-        image = resize_image(image, Size(*image.shape[:2]).shrunk(max_side))
+        image = read_image(path, spec.value_range)
+        image = resize_image(image, Size(*image.shape[:2]).shrunk(spec.max_side))
         rows = np.array_split(image, -(-image.shape[0] // TILE))
         tiles = [tile for row in rows for tile in np.array_split(row, -(-row.shape[1] // TILE), 1)]
         for tile in tiles[:: -(-len(tiles) // MAX_TILES)]:

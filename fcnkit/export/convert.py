@@ -54,7 +54,7 @@ class Converter:
     ) -> ModelFile:
         graph, key = take_bytes(self._plain, self._spec), (target, *images)
         if key not in self._observed:
-            batches = pieces(images, self._spec.max_side)
+            batches = pieces(images, self._spec)
             self._observed[key] = observe(graph, Int8Plan(graph, target).tensors, batches)
         graph = Int8Plan(graph, target, keep_float).apply(self._observed[key])
 

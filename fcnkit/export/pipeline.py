@@ -10,7 +10,7 @@ from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra 
 
 from torch import nn
 
-from fcnkit.data.layout import photographs
+from fcnkit.data.finding import photographs
 from fcnkit.export.calibration import Samples, pieces
 from fcnkit.export.convert import Converter
 from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
@@ -119,7 +119,7 @@ def check(model: ModelFile, module: nn.Module, held_out: Sequence[Path] = ()) ->
     ]
     if model.head and precision != "fp16":
         engines.append(CpuEngine(model))
-    batches: Iterable[Pixels] = pieces(held_out, model.spec.max_side)
+    batches: Iterable[Pixels] = pieces(held_out, model.spec)
     if precision != "int8":
         batches = [model.probes.images, *mosaics(model.probes, [*CASES, MEDIUM])]
     parities = compare(engines, partial(numpy_scores, module, model.spec), batches)

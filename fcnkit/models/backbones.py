@@ -1,9 +1,11 @@
 """ImageNet classifiers cut down to their features at strides 8, 16 and 32.
 
-Parameters keep torchvision's names, so its weight files and timm's copies of them load as they are.
+Parameters keep torchvision's names, so that its weight files load as they are.
 """
 
-from typing import ClassVar
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torchvision
 from torch import Tensor, nn
@@ -12,21 +14,29 @@ Features = dict[int, Tensor]
 
 
 class Backbone(nn.Module):
-    hub_weights: ClassVar[str]
-    channels: ClassVar[dict[int, int]]  # by stride
-    hidden_width: ClassVar[int | None] = None  # of a 1x1 layer before the stride-32 scores
+    channels: dict[int, int]  # by stride
+    hidden_width: int | None = None  # of a 1x1 layer before the stride-32 scores
+
+    def early_layers(self) -> list[nn.Module]:
+        """Those up to stride 4: edges and textures, which ImageNet has taught well enough."""
+        raise NotImplementedError
+
+    def renamed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A classifier's tensors, as this backbone names them."""
+        return tensors
 
 
-class ResNet18(Backbone):
-    hub_weights = "timm/resnet18.tv_in1k"
-    channels: ClassVar = {8: 128, 16: 256, 32: 512}
-
-    def __init__(self) -> None:
+class ResNet(Backbone):
+    def __init__(self, name: str) -> None:
         super().__init__()
-        net = torchvision.models.resnet18()
+        net = torchvision.models.get_model(name)
         self.conv1, self.bn1, self.relu, self.maxpool = net.conv1, net.bn1, net.relu, net.maxpool
         self.layer1, self.layer2 = net.layer1, net.layer2
         self.layer3, self.layer4 = net.layer3, net.layer4
+        self.channels = {stride: net.fc.in_features * stride // 32 for stride in (8, 16, 32)}
+
+    def early_layers(self) -> list[nn.Module]:
+        return [self.conv1, self.bn1, self.layer1]
 
     def forward(self, image: Tensor) -> Features:
         stem = self.maxpool(self.relu(self.bn1(self.conv1(image))))
@@ -35,13 +45,25 @@ class ResNet18(Backbone):
         return {8: at8, 16: at16, 32: self.layer4(at16)}
 
 
-class VGG16(Backbone):
-    hub_weights = "timm/vgg16.tv_in1k"
-    channels: ClassVar = {8: 256, 16: 512, 32: 512}
-    hidden_width = 4096
+class _Chain(Backbone):
+    features: nn.Sequential
+    ends: tuple[int, int, int]  # how many of the layers lie at or before strides 4, 8 and 16
+
+    def early_layers(self) -> list[nn.Module]:
+        return list(self.features)[: self.ends[0]]
+
+    def forward(self, image: Tensor) -> Features:
+        at8 = self.features[: self.ends[1]](image)
+        at16 = self.features[self.ends[1] : self.ends[2]](at8)
+        return {8: at8, 16: at16, 32: self.features[self.ends[2] :](at16)}
+
+
+class VGG16(_Chain):
+    hidden_width, ends = 4096, (10, 17, 24)
 
     def __init__(self) -> None:
         super().__init__()
+        self.channels = {8: 256, 16: 512, 32: 512}
         self.features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"])
         for layer in self.features:
             if isinstance(layer, nn.Conv2d) and layer.bias is not None:
@@ -49,10 +71,55 @@ class VGG16(Backbone):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, image: Tensor) -> Features:
-        pool3 = self.features[:17](image)
-        pool4 = self.features[17:24](pool3)
-        return {8: pool3, 16: pool4, 32: self.features[24:](pool4)}
+
+class MobileNetV3(_Chain):
+    """The large one, with timm's BatchNorm settings, which its hub weights were trained with."""
+
+    ends = (4, 7, 13)
+    _TORCHVISION_EPS = 1e-3
+    _TIMM_ORDER = ("conv_pw", "conv_dw", "conv", "conv_reduce", "conv_expand", "conv_pwl")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.channels = {8: 40, 16: 112, 32: 960}
+        self.features = torchvision.models.mobilenet_v3_large(norm_layer=nn.BatchNorm2d).features
+
+    def renamed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if "conv_stem.weight" not in tensors:
+            shift = self._TORCHVISION_EPS - nn.BatchNorm2d(1).eps
+            return {
+                name: tensor + shift if name.endswith("running_var") else tensor
+                for name, tensor in tensors.items()
+            }
+
+        def place(layer: str) -> tuple[list[int], int]:
+            """The block, then the place among its layers of the same kind."""
+            *path, kind = layer.split(".")
+            block = [int(part) for part in path if part.isdigit()]
+            order = self._TIMM_ORDER[1::-1] if block == [0, 0] else self._TIMM_ORDER
+            return block, order.index(kind) if kind in order else int(
+                kind[-1:] in "23" and kind[-1]
+            )
+
+        theirs = sorted({name.rpartition(".")[0] for name in tensors}, key=place)
+        names: dict[str, str] = {}
+        for kind in (nn.Conv2d, nn.BatchNorm2d):
+            ours = [name for name, layer in self.named_modules() if isinstance(layer, kind)]
+            alike = [name for name in theirs if ("conv" in name) == (kind is nn.Conv2d)]
+            names.update(zip(alike, ours, strict=False))
+        parts = ((*name.rpartition("."), tensor) for name, tensor in tensors.items())
+        return {f"{names.get(layer, layer)}.{end}": tensor for layer, _, end, tensor in parts}
 
 
-BACKBONES: dict[str, type[Backbone]] = {"resnet18": ResNet18, "vgg16": VGG16}
+class Kind(NamedTuple):
+    build: Callable[[], Backbone]
+    hub_weights: str
+
+
+BACKBONES = {
+    "resnet18": Kind(partial(ResNet, "resnet18"), "timm/resnet18.tv_in1k"),
+    "resnet34": Kind(partial(ResNet, "resnet34"), "timm/resnet34.tv_in1k"),
+    "resnet50": Kind(partial(ResNet, "resnet50"), "timm/resnet50.tv_in1k"),
+    "mobilenetv3": Kind(MobileNetV3, "timm/mobilenetv3_large_100.ra_in1k"),
+    "vgg16": Kind(VGG16, "timm/vgg16.tv_in1k"),
+}

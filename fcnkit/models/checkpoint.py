@@ -1,6 +1,5 @@
 """The `.pt` file: `{format, architecture, spec, state_dict}`, tensors and plain data only."""
 
-import io
 import itertools
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,9 +9,9 @@ import torch
 from torch import nn
 
 from fcnkit.models.fcn import FCN, Architecture
-from fcnkit.models.weights import fill, read_tensors
+from fcnkit.models.weights import fill, read_tensors, write_tensors
 from fcnkit.runtime.errors import InputError, ModelError
-from fcnkit.runtime.files import PathLike, write_bytes
+from fcnkit.runtime.files import PathLike
 from fcnkit.runtime.sizes import GRID
 from fcnkit.runtime.spec import ModelSpec, check_format
 
@@ -23,6 +22,10 @@ CHECKPOINT_FORMAT = 1
 class Checkpoint:
     model: FCN
     spec: ModelSpec
+
+    @property
+    def fcn(self) -> FCN:
+        return self.model
 
     @classmethod
     def load(cls, path: PathLike) -> "Checkpoint":
@@ -50,9 +53,7 @@ class Checkpoint:
             "spec": self.spec.to_dict(),
             "state_dict": {name: tensor.cpu().contiguous() for name, tensor in tensors.items()},
         }
-        buffer = io.BytesIO()  # torch.save would report a full disk as an obscure RuntimeError
-        torch.save(stored, buffer)
-        write_bytes(path, buffer.getvalue())
+        write_tensors(stored, path)
 
     def save_keeping_the_old(self, path: Path) -> Path | None:
         """Save, and return the new name of the file that was there, if one was."""

@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from fcnkit.models.reference import best_classes, full_size_scores
-from fcnkit.runtime.engines.base import Engine, FinishedRun, Run, check_finite, own_rgb
+from fcnkit.runtime.engines.base import Engine, FinishedRun, Run, check_finite
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.images import Pixels, own_rgb
 from fcnkit.runtime.spec import ModelSpec
 
 

@@ -24,15 +24,22 @@ class Architecture:
         check_choice("the backbone", self.backbone, BACKBONES)
         check_choice("the upsampling", self.upsample, UPSAMPLINGS)
 
+    @property
+    def stride(self) -> int:
+        """Of the finest scores."""
+        return min(SKIP_STRIDES[self.model], default=32)
+
     def __str__(self) -> str:
         return f"{self.model}-{self.backbone}-{self.upsample}"
 
 
+# Every head on the two classic backbones, and the default one on the rest.
 ARCHITECTURES = [
     Architecture(model=model, backbone=backbone, upsample=upsample)
     for backbone in BACKBONES
     for model in SKIP_STRIDES
     for upsample in UPSAMPLINGS
+    if backbone in ("resnet18", "vgg16") or (model, upsample) == ("fcn8s", "bilinear")
 ]
 
 
@@ -43,7 +50,7 @@ class FCN(nn.Module):
         super().__init__()
         self.architecture = architecture
         self.skip_strides = SKIP_STRIDES[architecture.model]
-        self.backbone = BACKBONES[architecture.backbone]()
+        self.backbone = BACKBONES[architecture.backbone].build()
         channels, hidden = self.backbone.channels, self.backbone.hidden_width
         learned = architecture.upsample == "learned"
 
@@ -55,11 +62,11 @@ class FCN(nn.Module):
         self.doublings = nn.ModuleList(
             _upsampling(class_count, 2, learned) for _ in self.skip_strides
         )
-        self.upsample = _upsampling(class_count, min(self.skip_strides, default=32), learned)
+        self.upsample = _upsampling(class_count, architecture.stride, learned)
 
     @property
-    def score_layers(self) -> list[nn.Module]:
-        return [self.score[-1], *self.skips]
+    def score_layers(self) -> list[nn.Conv2d]:
+        return [layer for layer in (self.score[-1], *self.skips) if isinstance(layer, nn.Conv2d)]
 
     def forward(self, image: Tensor) -> Tensor:
         return self.upsample(self.backbone_and_scores(image)[1])

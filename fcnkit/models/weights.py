@@ -1,6 +1,7 @@
 """Reading weight files without running their code, and ImageNet weights for the backbones."""
 
 import hashlib
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fcnkit.models.backbones import Backbone
+from fcnkit.models.backbones import BACKBONES, Backbone
 from fcnkit.runtime.errors import ModelError, SetupError, require
+from fcnkit.runtime.files import PathLike, write_bytes
 
 
 def read_tensors(path: Path) -> Any:
@@ -29,6 +31,12 @@ def read_tensors(path: Path) -> Any:
         ) from error
 
 
+def write_tensors(stored: dict[str, Any], path: PathLike) -> None:
+    buffer = io.BytesIO()  # torch.save would report a full disk as an obscure RuntimeError
+    torch.save(stored, buffer)
+    write_bytes(path, buffer.getvalue())
+
+
 def fill(module: nn.Module, tensors: Mapping[str, Tensor], source: object, remedy: str) -> None:
     """Load a state dict, accounting for every tensor on both sides."""
     try:
@@ -38,16 +46,15 @@ def fill(module: nn.Module, tensors: Mapping[str, Tensor], source: object, remed
         raise ModelError(f"{source} does not fit the network ({cause}); {remedy}") from error
 
 
-def load_imagenet_weights(backbone: Backbone, file: Path | None) -> None:
+def load_imagenet_weights(backbone: Backbone, name: str, file: Path | None) -> None:
     """From `file`, a classifier with torchvision's key names, or else from the hub."""
-    file = file or _download(backbone.hub_weights)
+    file = file or _download(BACKBONES[name].hub_weights)
     stored = read_tensors(file)
-    classifier = ("fc.", "classifier.", "pre_logits.", "head.")
+    classifier = ("fc.", "classifier.", "pre_logits.", "head.", "conv_head.")
     if isinstance(stored, dict):
-        stored = {
-            key: value for key, value in stored.items() if not str(key).startswith(classifier)
-        }
-    fill(backbone, stored, file, f"use the state dict of torchvision's {type(backbone).__name__}")
+        kept = {str(key): val for key, val in stored.items() if not str(key).startswith(classifier)}
+        stored = backbone.renamed(kept)
+    fill(backbone, stored, file, f"use the state dict of torchvision's {name}")
 
 
 def weights_hash(module: nn.Module) -> str:

@@ -1,6 +1,6 @@
-"""Overlays with a legend, and grids of image, prediction and truth."""
+"""Overlays with a legend, contact sheets, and grids of image, prediction and truth."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -9,10 +9,10 @@ from fcnkit.runtime.images import Pixels, resize_image, resize_mask
 from fcnkit.runtime.segmentation import Segmentation, palette_image
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
-from fcnkit.runtime.voc import Colour
+from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 CELL = 256
-_GAP, _CAPTION = 4, 24
+_GAP, _CAPTION, _SHEET_COLUMNS = 4, 24, 6
 
 
 def overlay_with_legend(result: Segmentation) -> Image.Image:
@@ -43,8 +43,36 @@ def comparison_grid(
             sheet.paste(palette_image(resize_mask(mask, size), spec.palette), (column * step, top))
             labels.update(np.unique(mask).tolist())
         top += size.height + _GAP
+    return _with_legend(sheet, _entries(labels, spec))
+
+
+def tinted(image: Pixels, mask: Pixels, spec: ModelSpec) -> Image.Image:
+    """The mask's colours over the image, at the image's size."""
+    colours = palette_image(resize_mask(mask, Size(*image.shape[:2])), spec.palette)
+    return Image.blend(Image.fromarray(image), colours.convert("RGB"), 0.6)
+
+
+def contact_sheet(examples: Iterable[tuple[str, Pixels, Pixels]], spec: ModelSpec) -> Image.Image:
+    """Each (name, image, truth) as one tinted picture."""
+    cells, labels = [], set()
+    for name, image, truth in examples:
+        cell = Image.new("RGB", (CELL + _GAP, CELL + _CAPTION), "white")
+        small = resize_image(image, Size(*truth.shape).shrunk(CELL))
+        cell.paste(tinted(small, truth, spec), (0, _CAPTION - _GAP))
+        ImageDraw.Draw(cell).text((0, 2), name[:36], "black", ImageFont.load_default(12))
+        cells.append(cell)
+        labels.update(np.flatnonzero(Image.fromarray(truth).histogram()).tolist())
+    (width, height), columns = cells[0].size, min(len(cells), _SHEET_COLUMNS)
+    sheet = Image.new("RGB", (columns * width, -(-len(cells) // columns) * height), "white")
+    for place, cell in enumerate(cells):
+        sheet.paste(cell, (place % columns * width, place // columns * height))
+    return _with_legend(sheet, _entries(labels, spec))
+
+
+def _entries(labels: Collection[int], spec: ModelSpec) -> list[tuple[str, Colour]]:
     named = enumerate(zip(spec.classes, spec.palette, strict=True))
-    return _with_legend(sheet, [entry for label, entry in named if label in labels])
+    void = [("(unlabelled)", VOC_COLOURS[VOID])] * (VOID in labels)
+    return [entry for label, entry in named if label in labels] + void
 
 
 def _with_legend(picture: Image.Image, entries: Iterable[tuple[str, Colour]]) -> Image.Image:

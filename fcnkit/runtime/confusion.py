@@ -1,5 +1,7 @@
 """The confusion matrix behind every score and every parity gate."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +14,13 @@ class Confusion:
     def __init__(self, class_count: int) -> None:
         self._class_count = class_count
         self._pairs = np.zeros(256 * 256, np.int64)  # every pair of bytes, so void needs no filter
+
+    @classmethod
+    def of(cls, parts: Sequence["Confusion"]) -> "Confusion":
+        whole = cls(parts[0]._class_count)
+        for part in parts:
+            whole._pairs += part._pairs
+        return whole
 
     def add(self, truth: Pixels, prediction: Pixels) -> None:
         pairs = truth.astype(np.uint16) << 8 | prediction

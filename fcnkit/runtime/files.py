@@ -1,7 +1,6 @@
-"""Writing files so that a crash or a mistyped path loses nothing."""
+"""Finding files, and writing them so that a crash or a mistyped path loses nothing."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,12 +10,45 @@ from fcnkit.runtime.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
+CACHE_VARIABLE = "FCNKIT_CACHE"
+MAX_FILES = 2_000_000
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen)
+    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
+    return Path(base or os.path.expanduser("~/.cache")) / "fcnkit"
+
+
+def find_files(folder: Path) -> list[Path]:
+    """Every file below a folder, through links too, sorted, without hidden files and folders."""
+    files, entered = [folder] if folder.is_file() else [], set()
+
+    def fail(error: OSError) -> None:
+        if isinstance(error, PermissionError) and Path(error.filename).name != "lost+found":
+            raise InputError(
+                f"cannot list {error.filename}: {error.strerror}; check its permissions"
+            )
+
+    for place, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        real = os.path.realpath(place)
+        if any((real, str(parent)) in entered for parent in Path(place).parents):
+            folders.clear()  # a link back to a folder above it
+            continue
+        entered.add((real, str(Path(place))))
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [Path(place, name) for name in names if not name.startswith(".")]
+        if len(files) > MAX_FILES:
+            raise InputError(f"{folder} holds over {MAX_FILES:,} files; name a folder inside it")
+    return sorted(files)
+
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """Open a file that appears under `path` only once it is whole."""
     path = Path(path)
-    draft = path.parent / f".fcnkit-{secrets.token_hex(6)}.part"
+    draft = path.parent / f".fcnkit-{os.urandom(6).hex()}.part"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(draft, "xb") as file:

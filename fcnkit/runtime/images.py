@@ -1,88 +1,21 @@
-"""Turning what users have into uint8 RGB arrays, and fitting those to a network."""
+"""Turning arrays into uint8 RGB, and fitting those to a network."""
 
-import io
-import os
-import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from PIL.PngImagePlugin import PngInfo
+from PIL import Image
 
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import PathLike, atomic_write
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
 
 Pixels = NDArray[np.uint8]
+Levels = NDArray[Any]  # uint8 or uint16
 Floats = NDArray[np.float32]
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
-
-
-def find_images(folder: Path) -> list[Path]:
-    """Every image file below a folder, sorted, without hidden files and folders."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
-
-
-@contextmanager
-def open_image(source: PathLike | bytes | Image.Image) -> Iterator[Image.Image]:
-    """Open an image lazily; whatever goes wrong while decoding it becomes an InputError."""
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
-    try:
-        if isinstance(source, Image.Image):
-            yield source
-        else:
-            file = io.BytesIO(source) if isinstance(source, bytes) else source
-            with Image.open(file, formats=_FORMATS) as image:
-                yield image
-    except FileNotFoundError as error:
-        raise InputError(f"{name} does not exist; check the path") from error
-    except UnidentifiedImageError as error:
-        raise InputError(
-            f"cannot read {name}: it is not a {', '.join(_FORMATS)} image; convert or replace it"
-        ) from error
-    except Image.DecompressionBombError as error:
-        raise InputError(f"cannot read {name}: {error} Shrink it or cut it up first") from error
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
-        raise InputError(f"cannot read {name}: {error}; replace it with a whole copy") from error
-
-
-def orientation(image: Image.Image) -> int:
-    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
-    return tag if tag in range(2, 9) else 1
-
-
-def upright_size(image: Image.Image) -> Size:
-    return Size(*(image.size if orientation(image) >= 5 else image.size[::-1]))
-
-
-def read_image(source: PathLike | bytes | Image.Image) -> Pixels:
-    """Decode to an upright HxWx3 RGB array. Alpha is dropped; 16-bit values keep their top byte."""
-    with open_image(source) as image:
-        if image is source:
-            image = ImageOps.exif_transpose(image)
-        else:
-            ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):
-            return as_three_channels((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode in ("I", "F"):
-            name = source if isinstance(source, str | os.PathLike) else "the image"
-            raise InputError(f"{name} has 32-bit pixels, of unknown range; save it with 8 bits")
-        if image.mode == "P":
-            image = image.convert("RGBA")  # Pillow's route for palettes with transparency
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+_TWELVE_BITS = 4095
 
 
 def check_layout(shape: Sequence[int], dtype: Any) -> None:
@@ -101,9 +34,19 @@ def check_layout(shape: Sequence[int], dtype: Any) -> None:
         raise InputError(f"the image's shape is {tuple(shape)}; it must be HxWx3 or HxW: {remedy}")
 
 
-def as_three_channels(array: Pixels) -> Pixels:
-    check_layout(array.shape, array.dtype)
-    return array if array.ndim == 3 else np.stack([array] * 3, axis=-1)
+def as_rgb(levels: Levels, value_range: tuple[int, int] | None, name: str = "the image") -> Pixels:
+    """HxWx3 bytes; grey is a view. 16-bit values are spread over `value_range`, or else all 16."""
+    is_deep = levels.dtype.kind == "u" and levels.itemsize == 2
+    check_layout(levels.shape, np.uint8 if is_deep else levels.dtype)
+    if is_deep:
+        if not value_range and 0 < levels.max() <= _TWELVE_BITS:
+            raise InputError(
+                f"{name} has 16 bits but no value above {levels.max()}, as from a 10- or 12-bit "
+                "camera, and the model was not trained on such; scale it to uint8"
+            )
+        table = np.interp(np.arange(1 << 16), value_range or (0, 65535), (0, 255))
+        levels = table.round().astype(np.uint8)[levels]
+    return levels if levels.ndim == 3 else np.broadcast_to(levels[..., None], (*levels.shape, 3))
 
 
 def pad_into(target: Pixels, images: Pixels) -> None:
@@ -126,12 +69,14 @@ def pad(images: Pixels) -> Pixels:
     return padded
 
 
-def swap_red_and_blue(images: Pixels) -> Pixels:
-    """A contiguous copy; channel by channel is several times faster than copying a flipped view."""
-    swapped = np.empty(images.shape, np.uint8)
+def own_rgb(images: Pixels, bgr: bool = False) -> Pixels:
+    """A packed copy. Channel by channel is several times faster for flipped, grey or turned views."""
+    if not bgr and images.strides[-2:] == (3, 1):
+        return images.copy()
+    packed = np.empty(images.shape, np.uint8)
     for channel in range(3):
-        swapped[..., channel] = images[..., 2 - channel]
-    return swapped
+        packed[..., channel] = images[..., 2 - channel if bgr else channel]
+    return packed
 
 
 def normalisation(spec: ModelSpec) -> tuple[Floats, Floats]:
@@ -160,12 +105,3 @@ def resize_mask(mask: Pixels, size: Size) -> Pixels:
     if size == mask.shape:
         return mask
     return np.array(Image.fromarray(mask).resize(size[::-1], Image.Resampling.NEAREST))
-
-
-def save_image(image: Image.Image, path: PathLike, notes: PngInfo | None = None) -> None:
-    """Write atomically, as JPEG if the name says so and otherwise as PNG."""
-    with atomic_write(path) as file:
-        if Path(path).suffix.lower() in (".jpg", ".jpeg"):
-            image.save(file, "JPEG", quality=92)
-        else:
-            image.save(file, "PNG", compress_level=3, pnginfo=notes)

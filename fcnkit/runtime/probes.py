@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from fcnkit.runtime.errors import InputError, ModelError
-from fcnkit.runtime.images import Pixels, open_image
+from fcnkit.runtime.image_files import open_image
+from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.parity import Answer
 from fcnkit.runtime.sizes import Size
 

@@ -11,7 +11,8 @@ from PIL.PngImagePlugin import PngInfo
 from fcnkit.runtime.engines.base import Run
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import PathLike, check_output
-from fcnkit.runtime.images import Pixels, save_image
+from fcnkit.runtime.image_files import save_image
+from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.spec import ModelSpec
 from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
@@ -65,7 +66,7 @@ class Segmentation:
         check_output(Path(path), (".png",), *([self._source] if self._source else []))
         notes = PngInfo()
         notes.add_text("Comment", PREDICTED)
-        save_image(palette_image(self.mask, self.spec.palette), path, notes)
+        save_image(palette_image(self.mask, self.spec.palette), path, pnginfo=notes)
 
     def _colours(self) -> Image.Image:
         return palette_image(self.mask, self.spec.palette).convert("RGB")

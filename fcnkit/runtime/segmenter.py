@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fcnkit.runtime.engines.base import Engine, EngineOptions, Run, own_rgb
+from fcnkit.runtime.engines.base import Engine, EngineOptions, Run
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.errors import InputError, check_choice
 from fcnkit.runtime.files import PathLike
 from fcnkit.runtime.gpu.arrays import is_on_gpu
-from fcnkit.runtime.images import Pixels, as_three_channels, read_image, resize_image, resize_mask
+from fcnkit.runtime.image_files import read_image
+from fcnkit.runtime.images import Pixels, as_rgb, own_rgb, resize_image, resize_mask
 from fcnkit.runtime.profile import Profile, SizeLike
 from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.sizes import Size, check_max_side
@@ -124,7 +125,7 @@ class Segmenter:
         if is_on_gpu(image):
             run = self._engine.start_on_device(image, bgr, overlap, self._max_side)
         else:
-            run = self._start_on_host(*_host_pixels(image, bgr), overlap)
+            run = self._start_on_host(*_host_pixels(image, bgr, self.spec.value_range), overlap)
         source = Path(image) if isinstance(image, str | os.PathLike) else None
         return run, Segmentation(run, self.spec, index, source)
 
@@ -157,18 +158,18 @@ class _EnlargedRun(Run):
         return self._images
 
 
-def _host_pixels(image: Any, bgr: bool) -> tuple[Pixels, bool]:
+def _host_pixels(image: Any, bgr: bool, value_range: tuple[int, int] | None) -> tuple[Pixels, bool]:
     """An HxWx3 array, and whether its channels are BGR."""
     if isinstance(image, bytearray | memoryview):
         image = bytes(image)
     if isinstance(image, str | os.PathLike | bytes | Image.Image):
-        return as_three_channels(read_image(image)), False
+        return read_image(image, value_range), False
     if not hasattr(image, "__array__"):
         raise InputError(
             f"the image is a {type(image).__name__}; pass a path, bytes, a PIL image or a uint8 "
             "array (OpenCV gives None for a frame that it could not read)"
         )
-    pixels = as_three_channels(np.asarray(image))
+    pixels = as_rgb(np.asarray(image), value_range)
     if pixels.strides[2] < 0:  # `frame[..., ::-1]`: undo the view, which is slow to copy
         return pixels[..., ::-1], not bgr
     return pixels, bgr

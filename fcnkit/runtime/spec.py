@@ -36,6 +36,9 @@ class ModelSpec:
     head_input: str | None = None
     label_ids: Sequence[int] | None = None
     ignore_index: int = VOID
+    value_range: tuple[int, int] | None = None
+    held_out: Sequence[str] = ()
+    trained_side: int | None = None
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
@@ -60,6 +63,13 @@ class ModelSpec:
             if not count == len(self.label_ids) == len(set(self.label_ids)):
                 raise InputError(f"label_ids must hold {count} different mask values")
         operator.index(self.ignore_index)
+        operator.index(self.trained_side or 0)
+        if self.value_range is not None:
+            low, high = map(operator.index, self.value_range)
+            if not 0 <= low < high <= 65535:
+                raise InputError(f"value_range is {low} to {high}; it must rise, within 16 bits")
+            object.__setattr__(self, "value_range", (low, high))
+        object.__setattr__(self, "held_out", tuple(map(str, self.held_out)))
         frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
         for name, value in frozen.items():
             object.__setattr__(self, name, value)

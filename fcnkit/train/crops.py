@@ -1,45 +1,144 @@
 """Random training crops, cut from an image and its mask together."""
 
 import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.data import Dataset
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from fcnkit.data.dataset import Split
-from fcnkit.runtime.images import resize_image, resize_mask
+from fcnkit.data.split import Split
+from fcnkit.runtime.images import Pixels, own_rgb
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
 from fcnkit.runtime.voc import VOID
 from fcnkit.train.recipe import Recipe
+from fcnkit.train.teaching.lessons import Lessons
 
 SCALES = (0.6, 1.5)
+SEEKING = 0.5  # the share of crops that are placed on a class, the rarer the likelier
+MAX_CROPS_A_VISIT = 8
+
+HINT_STRIDE = 8
+
+Examples = Split | Lessons
 
 
-class Crops(Dataset[tuple[Tensor, Tensor]]):
-    """Items are a uint8 3xHxW crop and its HxW labels. A small image is padded with void."""
+class Batch(NamedTuple):
+    crops: Tensor  # NxHxWx3 RGB bytes
+    labels: Tensor  # NxHxW
+    hints: Tensor  # a teacher's features and a plane that is 0 on padding, NxCxhxw; else C is 0
 
-    def __init__(self, split: Split, spec: ModelSpec, recipe: Recipe) -> None:
-        self._split, self._max_side, self._augment = split, spec.max_side, recipe.augment
-        fill = {tv_tensors.Image: [round(255 * mean) for mean in spec.mean], tv_tensors.Mask: VOID}
-        steps = [v2.RandomCrop(recipe.crop, pad_if_needed=True, fill=fill)]
-        if recipe.augment:
-            steps += [v2.RandomHorizontalFlip(), v2.ColorJitter(0.3, 0.3, 0.3)]
-        self._transform = v2.Compose(steps)
 
-    def __len__(self) -> int:
-        return len(self._split)
+class Visit(NamedTuple):
+    """One decoding of an image. Its seed alone decides the crops, whichever process cuts them."""
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image, labels = self._split[index]
-        size = Size(*labels.shape).shrunk(self._max_side)
-        if self._augment:
-            scale = torch.empty(()).uniform_(*map(math.log, SCALES)).exp().item()
-            size = Size(*(max(1, round(side * scale)) for side in size))
-        crop, mask = self._transform(
-            tv_tensors.Image(torch.tensor(resize_image(image, size)).permute(2, 0, 1)),
-            tv_tensors.Mask(torch.tensor(resize_mask(labels, size))),
+    image: int
+    seed: int
+
+
+class _Window(NamedTuple):
+    source: tuple[slice, ...]  # of the image
+    target: tuple[slice, ...]  # of the crop
+    mirrored: bool
+
+
+def crops_a_visit(sizes: Sequence[Size], max_side: int | None, crop: Size) -> int:
+    """A large image costs more to decode than a crop does to learn from, so it gives several."""
+    area = np.median([math.prod(size.shrunk(max_side)) for size in sizes])
+    decoded = np.median([math.prod(size) for size in sizes])
+    wanted = max(area / math.prod(crop) / 4, decoded / math.prod(crop) / 32)
+    return int(np.clip(wanted, 1, MAX_CROPS_A_VISIT))
+
+
+class Crops(Dataset[Batch]):
+    """Maps a visit to its crops. A small image is padded with void."""
+
+    def __init__(self, split: Examples, spec: ModelSpec, recipe: Recipe) -> None:
+        self._split, self._max_side, self._recipe = split, spec.max_side, recipe
+        self._crop = recipe.crop_for(split.sizes, spec.max_side)
+        self._grey = torch.tensor([round(255 * mean) for mean in spec.mean], dtype=torch.uint8)
+        self._colour = v2.ColorJitter(0.3, 0.3, 0.3)
+        self._may_mirror = not any(
+            re.search(r"(?<![a-z])[Ll]eft|Left|LEFT", name) for name in spec.classes
         )
-        return crop.as_subclass(Tensor), mask.as_subclass(Tensor)
+        self.rarity = 1 / np.sqrt(np.maximum(split.class_pixels.sum(axis=0), 1))
+        self._appeal = self.rarity * (split.class_pixels > 0)
+        self.count = crops_a_visit(split.sizes, spec.max_side, self._crop)
+
+    def __getitem__(self, visit: Visit) -> Batch:
+        split, random = self._split, np.random.default_rng(visit.seed)
+        image, labels = split[visit.image]
+        is_taught = isinstance(split, Lessons) and split.probe
+        features = split.features(visit.image) if isinstance(split, Lessons) and is_taught else None
+        windows = [
+            self._window(labels, self._appeal[visit.image], random) for _ in range(self.count)
+        ]
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(visit.seed)
+            parts = [
+                (*self._cut(image, labels, each), self._hints(features, labels.shape, each))
+                for each in windows
+            ]
+        return Batch(*map(torch.stack, map(list, zip(*parts, strict=True))))
+
+    def _window(self, labels: Pixels, appeal: np.ndarray, random: np.random.Generator) -> _Window:
+        size, augment = np.array(labels.shape), self._recipe.augment
+        scale = max(Size(*labels.shape).shrunk(self._max_side)) / size.max()
+        scale *= math.exp(random.uniform(*np.log(SCALES))) if augment else 1
+        extent = np.minimum(np.round(np.divide(self._crop, scale)), size).astype(int)
+        corner = random.integers(size - extent + 1)
+        if augment and appeal.any() and random.random() < SEEKING:
+            region = labels == random.choice(len(appeal), p=appeal / appeal.sum())
+            if (rows := np.flatnonzero(region.any(axis=1))).size:
+                row = random.choice(rows)
+                pixel = np.array([row, random.choice(np.flatnonzero(region[row]))])
+                corner = np.clip(pixel - random.uniform(0.1, 0.9, 2) * extent, 0, size - extent)
+        shape = np.clip(np.round(extent * scale), 1, self._crop).astype(int)
+        place = random.integers(self._crop - shape + 1)
+        mirrored = augment and self._may_mirror and random.random() < 0.5
+        return _Window(_slices(corner, extent), _slices(place, shape), mirrored)
+
+    def _cut(self, image: Pixels, labels: Pixels, window: _Window) -> tuple[Tensor, Tensor]:
+        """The window is cut before it is resized, so the cost is not the whole image's."""
+        crop = self._grey.expand(*self._crop, 3).clone()
+        mask = torch.full(self._crop, VOID, dtype=torch.uint8)
+        shape, nearest = list(mask[window.target].shape), v2.InterpolationMode.NEAREST_EXACT
+        pixels = torch.from_numpy(own_rgb(image[window.source])).permute(2, 0, 1)
+        pixels = v2.functional.resize(pixels, shape)
+        piece = v2.functional.resize(torch.tensor(labels[window.source])[None], shape, nearest)[0]
+        if self._recipe.augment:
+            pixels = self._colour(pixels.contiguous())
+        if window.mirrored:
+            pixels, piece = pixels.flip(-1), piece.flip(-1)
+        crop[window.target], mask[window.target] = pixels.permute(1, 2, 0), piece
+        return crop, mask
+
+    def _hints(self, features: Tensor | None, size: Sequence[int], window: _Window) -> Tensor:
+        cells = [side // HINT_STRIDE for side in self._crop]
+        if features is None:
+            return torch.zeros(0, *cells)
+        axes: list[Tensor] = []
+        inside = []
+        for count, side, source, target in zip(cells, size, *window[:2], strict=True):
+            along = ((torch.arange(count) + 0.5) * HINT_STRIDE - target.start) / (
+                target.stop - target.start
+            )
+            inside.append((along >= 0) & (along <= 1))
+            along = 1 - along if window.mirrored and axes else along
+            axes.append(2 * (source.start + along * (source.stop - source.start)) / side - 1)
+        grid = torch.stack(torch.meshgrid(*axes[::-1], indexing="xy"), dim=-1)[None]
+        sampled = functional.grid_sample(
+            features[None], grid, padding_mode="border", align_corners=False
+        )
+        return torch.cat([sampled[0], torch.outer(*inside)[None]])
+
+
+def _slices(starts: np.ndarray, lengths: np.ndarray) -> tuple[slice, ...]:
+    pairs = zip(starts.astype(int).tolist(), lengths.tolist(), strict=True)
+    return tuple(slice(start, start + length) for start, length in pairs)

@@ -1,6 +1,8 @@
 """Teaching a pruned network to give the original's answers again."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from time import monotonic
 
 import torch
@@ -8,27 +10,30 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from fcnkit.data.dataset import Split
 from fcnkit.models import FCN
 from fcnkit.models.reference import standardise
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
-from fcnkit.train.crops import Crops
-from fcnkit.train.loop import crop_loader
-from fcnkit.train.recipe import Recipe, fastest_dtype, one_cycle
+from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
+from fcnkit.train.batches import Batches
+from fcnkit.train.crops import Examples
+from fcnkit.train.recipe import Recipe, one_cycle
+from fcnkit.train.team import Team
 
-RECIPE = Recipe(batch_size=4, crop=Size(256, 256))
+RECIPE = Recipe(batch_size=8, crop=Size(256, 256))
 LEARNING_RATE = 1e-4
 TEMPERATURE = 2.0
 
 
-def endless_inputs(split: Split, spec: ModelSpec, device: torch.device) -> Iterator[Tensor]:
+def endless_inputs(split: Examples, spec: ModelSpec, device: torch.device) -> Iterator[Tensor]:
     """Batches of augmented crops, half of them blended with another: no labels are needed, and
     a few hundred images alone would soon be learned by heart."""
-    loader = crop_loader(Crops(split, spec, RECIPE), RECIPE, device)
-    while True:
-        for crops, _ in loader:
-            inputs = standardise(crops.to(device), spec)
+    batches = Batches(
+        split, spec, replace(RECIPE, seed=int(torch.randint(1 << 31, ()))), Team(device)
+    )
+    for epoch in itertools.count():
+        for crops, *_ in batches.epoch(epoch):
+            inputs = standardise(crops.to(device).permute(0, 3, 1, 2), spec)
             blend = (torch.rand(len(inputs), 1, 1, 1, device=device) - 0.5).clamp(min=0)
             yield inputs.lerp(inputs.roll(1, 0), blend).contiguous(
                 memory_format=torch.channels_last
@@ -48,7 +53,7 @@ def distil(student: FCN, teacher: FCN, batches: Iterator[Tensor], seconds: float
         while (spent := monotonic() - began) < seconds:
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * one_cycle(spent / seconds)
             optimiser.zero_grad()
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            with fastest_arithmetic(student, teacher):
                 loss = _mismatch(student, teacher, next(batches))
             scaler.scale(loss).backward()
             scaler.step(optimiser)

@@ -1,103 +1,127 @@
 """The training loop."""
 
 import math
-import os
-from collections.abc import Iterator
+import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch.nn import functional
-from torch.utils.data import DataLoader
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import tqdm
 
-from fcnkit.data.dataset import Split
-from fcnkit.models import Checkpoint
-from fcnkit.models.reference import best_classes, standardise
+from fcnkit.models import FCN, Checkpoint
+from fcnkit.models.reference import standardise
 from fcnkit.runtime.confusion import Confusion
 from fcnkit.runtime.errors import CheckFailedError, SetupError
-from fcnkit.runtime.voc import VOID
-from fcnkit.train.crops import Crops
-from fcnkit.train.recipe import Recipe, fastest_dtype
+from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
+from fcnkit.train.batches import Batches
+from fcnkit.train.crops import Batch, Examples
+from fcnkit.train.objective import Objective
+from fcnkit.train.recipe import Recipe
+from fcnkit.train.teaching.lessons import Lessons
+from fcnkit.train.teaching.mimic import Mimic
+from fcnkit.train.team import Team
 
-MAX_WORKERS = 8
+AVERAGED_SHARE = 0.1  # the weights' moving average looks back over about so much of the run
 
 
 @dataclass(frozen=True)
 class Epoch:
     """Figures over the training crops of one epoch."""
 
-    number: int
+    epoch: int
     loss: float
     pixel_accuracy: float
     miou: float
+    crops_per_second: float
 
 
-def fit(
-    checkpoint: Checkpoint, split: Split, recipe: Recipe, device: torch.device
-) -> Iterator[Epoch]:
-    """Train the checkpoint's model in place, pausing after each epoch with it in eval mode."""
-    model, spec = checkpoint.model, checkpoint.spec
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    loader = crop_loader(Crops(split, spec, recipe), recipe, device)
-    optimiser, schedule = recipe.optimiser(model, recipe.epochs * len(loader))
-    dtype = fastest_dtype(device)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+class Trainer:
+    """Trains the checkpoint's model in place, an epoch at a time."""
 
-    for number in range(1, recipe.epochs + 1):
-        model.train()
-        confusion, total_loss = Confusion(len(spec.classes)), 0.0
-        bar = tqdm(loader, f"epoch {number}/{recipe.epochs}", leave=False, disable=None)
-        for step, (crops, labels) in enumerate(bar, start=1):
-            inputs = standardise(crops.to(device, non_blocking=True), spec)
-            targets = labels.to(device, non_blocking=True).long()
-            optimiser.zero_grad()
-            try:
-                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                    scores = model(inputs.contiguous(memory_format=torch.channels_last))
-                loss = _loss(scores, targets)
-                scaler.scale(loss).backward()
-            except torch.OutOfMemoryError as error:
-                raise SetupError(
-                    f"the GPU has too little memory for {recipe.batch_size} crops of "
-                    f"{recipe.crop}; lower --batch-size or --crop"
-                ) from error
-            scaler.step(optimiser)
-            scaler.update()
-            schedule.step()
+    def __init__(self, checkpoint: Checkpoint, split: Examples, recipe: Recipe, team: Team) -> None:
+        self._model, self._spec = checkpoint.fcn, checkpoint.spec
+        self._recipe, self._team = recipe, team
+        probe = split.probe if isinstance(split, Lessons) else None
+        mimic = Mimic(self._model, probe) if probe else None
+        self._objective = Objective(self._model, mimic, overlap=not recipe.is_classic)
+        self._objective.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for layer in self._model.backbone.early_layers() if recipe.is_gentle else ():
+            layer.requires_grad_(False)
+        self._batches = Batches(split, self._spec, recipe, team)
+        self.epochs = recipe.epochs_for(self._batches.crop_count * team.size)
+        self.steps = steps = self.epochs * len(self._batches)
+        self._optimiser, self._schedule = recipe.optimiser(self._model, mimic, steps)
+        memory = 1 if recipe.is_classic else max(AVERAGED_SHARE * steps, 1)
+        self._average = AveragedModel(
+            self._model, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / memory), use_buffers=True
+        )
+        half = fastest_dtype(team.device) == torch.float16
+        self._scaler = torch.amp.GradScaler(team.device.type, enabled=half)
+        self._shared = (
+            DistributedDataParallel(self._objective) if team.size > 1 else self._objective
+        )
 
-            total_loss += loss.item()
-            if not math.isfinite(total_loss):
-                raise CheckFailedError(
-                    f"the loss became {total_loss} in epoch {number}, so no model was saved; "
-                    "the likely cause is too high a learning rate: lower --lr"
-                )
-            # Every fourth row and column is plenty for a running figure.
-            confusion.add(labels[:, ::4, ::4].numpy(), best_classes(scores.detach()[..., ::4, ::4]))
+    @property
+    def result(self) -> FCN:
+        """The averaged weights so far, in eval mode."""
+        assert isinstance(self._average.module, FCN)
+        return self._average.module.eval()
+
+    def run_epoch(self, number: int) -> Epoch:
+        team, began = self._team, time.perf_counter()
+        torch.manual_seed(hash((self._recipe.seed, number, team.rank)) % 2**63)
+        self._model.train(not self._recipe.is_gentle)  # or BatchNorm keeps its statistics
+        confusion, total_loss = Confusion(len(self._spec.classes)), 0.0
+        bar = tqdm(
+            self._batches.epoch(number), f"epoch {number}/{self.epochs}", len(self._batches),
+            leave=False, disable=None if team.leads else True,
+        )  # fmt: skip
+        for step, batch in enumerate(bar, start=1):
+            total_loss += self._step(batch, confusion)
             bar.set_postfix_str(f"loss {total_loss / step:.3f}, mIoU {confusion.miou:.1%}")
-        model.eval()
-        yield Epoch(number, total_loss / len(loader), confusion.pixel_accuracy, confusion.miou)
+            if not math.isfinite(total_loss) and team.size == 1:
+                break
+        losses, confusions = zip(*team.gather((total_loss, confusion)), strict=True)
+        loss, confusion = sum(losses) / team.size / len(self._batches), Confusion.of(confusions)
+        if not math.isfinite(loss):
+            raise CheckFailedError(
+                f"the loss became {loss} in epoch {number}, so no model was saved; "
+                "the likely cause is too high a learning rate: lower --lr"
+            )
+        rate = self._batches.crop_count * team.size / (time.perf_counter() - began)
+        return Epoch(number, loss, confusion.pixel_accuracy, confusion.miou, rate)
 
+    def state(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
 
-def _loss(scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Mean cross-entropy of the labelled pixels; 0, not NaN, for a batch that is all void."""
-    by_pixel = scores.float().permute(0, 2, 3, 1).flatten(0, 2)  # no copy when channels are last
-    total = functional.cross_entropy(
-        by_pixel, targets.flatten(), ignore_index=VOID, reduction="sum"
-    )
-    return total / (targets != VOID).sum().clamp(min=1)
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
 
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "model": self._objective, "average": self._average, "optimiser": self._optimiser,
+            "schedule": self._schedule, "scaler": self._scaler,
+        }  # fmt: skip
 
-def crop_loader(
-    crops: Crops, recipe: Recipe, device: torch.device
-) -> DataLoader[tuple[torch.Tensor, torch.Tensor]]:
-    # On a CPU the network needs every core, and decoding is a small part of a step.
-    on_gpu = device.type == "cuda"
-    workers = min(MAX_WORKERS, (os.cpu_count() or 1) - 1) if on_gpu else 0
-    return DataLoader(
-        crops,
-        batch_size=recipe.batch_size,
-        shuffle=True,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        pin_memory=on_gpu,
-    )
+    def _step(self, batch: Batch, confusion: Confusion) -> float:
+        crops, labels, hints = (part.to(self._team.device) for part in batch)
+        self._optimiser.zero_grad()
+        try:
+            inputs = standardise(crops.permute(0, 3, 1, 2), self._spec)
+            with fastest_arithmetic(self._model):
+                loss, labels, best = self._shared(inputs, labels, hints)
+            self._scaler.scale(loss).backward()
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"the GPU has too little memory for {len(crops)} crops of "
+                f"{crops.shape[1]}x{crops.shape[2]}; lower --batch-size or --crop"
+            ) from error
+        self._scaler.step(self._optimiser)
+        self._scaler.update()
+        self._schedule.step()
+        self._average.update_parameters(self._model)
+        confusion.add(labels.cpu().numpy(), best.cpu().numpy())
+        return loss.item()

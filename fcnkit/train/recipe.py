@@ -1,8 +1,11 @@
 """How a model is trained: the settings, and the optimiser and number type that follow from them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
@@ -15,23 +18,32 @@ from fcnkit.runtime.sizes import GRID, Size
 OPTIMIZERS = {"adamw": (3e-3, 0.01), "sgd": (0.01, 0.001)}
 GENTLE_RATE = 1 / 30  # of the learning rate, for layers that start out useful
 WARM_UP = 0.15  # of all steps
+CROP = Size(320, 320)
+# The default epochs are SCHEDULE / crops in an epoch ** 0.6, so more data gets more steps in all.
+SCHEDULE, MIN_EPOCHS, MAX_EPOCHS = 1500, 12, 100
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    epochs: int = 24
+    epochs: int | None = None  # None: as the size of the data suggests
     batch_size: int = 8
-    crop: Size = Size(320, 320)  # noqa: RUF009  (immutable)
+    crop: Size | None = None  # None: CROP, or less for small images
     optimizer: str = "adamw"
     learning_rate: float | None = None
     weight_decay: float | None = None
     augment: bool = True
     pretrained: bool = True
     seed: int = 0
+    unlabelled: Path | None = None  # a folder of images, or a video
+    teacher: str | None = None  # a DINOv2 model's name on the hub, or its folder
 
     def __post_init__(self) -> None:
         check_choice("the optimizer", self.optimizer, OPTIMIZERS)
-        if self.crop != self.crop.padded() or max(self.crop) == GRID:
+        if self.unlabelled and self.is_classic:
+            raise InputError("--unlabelled needs the default optimizer; drop --optimizer sgd")
+        if self.teacher and not self.unlabelled:
+            raise InputError("--teacher labels the images of --unlabelled; add that, or drop it")
+        if self.crop and (self.crop != self.crop.padded() or max(self.crop) == GRID):
             raise InputError(
                 f"the crop is {self.crop.spelled_out()}; its sides must be multiples of {GRID}, "
                 f"one of them {2 * GRID} or more, such as 320x480"
@@ -41,12 +53,33 @@ class Recipe:
         if self.weight_decay is not None and not 0 <= self.weight_decay < math.inf:
             raise InputError(f"the weight decay is {self.weight_decay}; it must be 0 or more")
 
-    def optimiser(self, model: FCN, steps: int) -> tuple[Optimizer, LRScheduler]:
+    @property
+    def is_classic(self) -> bool:
+        """SGD brings the tutorials' plain loss, and their last weights."""
+        return self.optimizer == "sgd"
+
+    @property
+    def is_gentle(self) -> bool:
+        """Whether to keep the early layers, and BatchNorm's statistics, as they came."""
+        return self.pretrained and not self.is_classic
+
+    def epochs_for(self, crops_an_epoch: int) -> int:
+        fitting = round(SCHEDULE / crops_an_epoch**0.6)
+        return self.epochs or min(max(fitting, MIN_EPOCHS), MAX_EPOCHS)
+
+    def crop_for(self, sizes: Sequence[Size], max_side: int | None) -> Size:
+        usual = np.median([size.shrunk(max_side) for size in sizes], axis=0)
+        fitting = Size(*np.clip(usual, 2 * GRID, CROP).astype(int).tolist()).padded()
+        return self.crop or fitting
+
+    def optimiser(
+        self, model: FCN, mimic: torch.nn.Module | None, steps: int
+    ) -> tuple[Optimizer, LRScheduler]:
         """SGD at one constant rate, as tutorials have it, or AdamW with warm-up and decay."""
         rate, decay = OPTIMIZERS[self.optimizer]
         rate = rate if self.learning_rate is None else self.learning_rate
         decay = decay if self.weight_decay is None else self.weight_decay
-        if self.optimizer == "sgd":
+        if self.is_classic:
             sgd = SGD(model.parameters(), lr=rate, weight_decay=decay)
             return sgd, LambdaLR(sgd, lambda _: 1.0)
 
@@ -56,10 +89,12 @@ class Recipe:
         from_scratch = not self.pretrained and has_batch_norm
         upsamplers = [*model.doublings.parameters(), *model.upsample.parameters()]
         scorers = [*model.score.parameters(), *model.skips.parameters()]
+        gentle = GENTLE_RATE * (2 if mimic else 1)  # a teacher keeps it from overfitting
         groups = [
-            (list(model.backbone.parameters()), 1 / 3 if from_scratch else GENTLE_RATE),
+            (list(model.backbone.parameters()), 1 / 3 if from_scratch else gentle),
+            (list(mimic.parameters()) if mimic else [], 1 / 3),
             (upsamplers, GENTLE_RATE),
-            (scorers, 1 if has_batch_norm else 3 * GENTLE_RATE),
+            (scorers, min(512 / model.backbone.channels[32], 1 if has_batch_norm else 0.1)),
         ]
         adamw = AdamW(
             [{"params": group, "lr": rate * share} for group, share in groups if group],
@@ -73,12 +108,3 @@ def one_cycle(progress: float) -> float:
     if progress < WARM_UP:
         return progress / WARM_UP
     return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
-
-
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    """A 16-bit type only where the processor has instructions for it; emulated, it is slower."""
-    if device.type == "cuda":
-        major, _ = torch.cuda.get_device_capability(device)
-        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
-    features = torch.cpu.get_capabilities()
-    return torch.bfloat16 if features.get("avx512_bf16") else torch.float32

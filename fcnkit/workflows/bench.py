@@ -21,7 +21,8 @@ from fcnkit.measure.parity import Case, mosaics
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import require_engine
 from fcnkit.runtime.errors import FcnkitError, SetupError
-from fcnkit.runtime.images import Pixels, read_image, resize_image
+from fcnkit.runtime.image_files import read_image
+from fcnkit.runtime.images import Pixels, resize_image
 from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.sizes import Size, check_run_size
 from fcnkit.runtime.spec import ModelSpec

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fcnkit.data.dataset import DataOptions
-from fcnkit.data.layout import IMAGES
+from fcnkit.data.layouts.folders import VOC_IMAGES
+from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.pipeline import export
-from fcnkit.models import Architecture
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import write_bytes
@@ -17,6 +16,7 @@ from fcnkit.runtime.ort import onnxruntime
 from fcnkit.runtime.sizes import Size
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.run import train
+from fcnkit.train.start import Start
 from fcnkit.workflows.bench import Workload, bench
 from fcnkit.workflows.predict import predict
 from fcnkit.workflows.verify import Verdict, verify
@@ -50,7 +50,7 @@ def demo(folder: Path) -> Demo:
     log.info("1/6 drawing a data set in %s", data)
     draw_shapes(data, {"train": 160, "val": 24}, Size(128, 192))
     log.info("2/6 training")
-    train(data, checkpoint, Architecture(), RECIPE, DataOptions())
+    train(DataOptions(data), checkpoint, Start(), RECIPE)
     log.info("3/6 exporting")
     model = export(checkpoint).path
     log.info("4/6 verifying against PyTorch")
@@ -58,6 +58,6 @@ def demo(folder: Path) -> Demo:
     log.info("5/6 timing")
     timings = bench(model, ["auto"], options, Workload(sizes=[Size(320, 480)]))
     log.info("6/6 segmenting an image")
-    image = data / IMAGES / "val000.jpg"
+    image = data / VOC_IMAGES / "val000.jpg"
     masks = predict(model, [image], folder / "masks", "auto", options, overlay=True)
     return Demo(data, model, verdict, timings, masks.results[0]["overlay"])

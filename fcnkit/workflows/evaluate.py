@@ -1,38 +1,48 @@
 """`eval`: score a model's masks against labelled data."""
 
+import logging
 from pathlib import Path
 
-from fcnkit.data.dataset import DataOptions, Dataset
-from fcnkit.measure.accuracy import Accuracy, score
+from fcnkit.data.dataset import read_dataset
+from fcnkit.data.options import DataOptions
+from fcnkit.measure.accuracy import Accuracy, Scores
+from fcnkit.report.page import write_report
 from fcnkit.report.pictures import comparison_grid
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.files import check_output
-from fcnkit.runtime.images import save_image
+from fcnkit.runtime.image_files import save_image
 from fcnkit.runtime.segmenter import Segmenter
 from fcnkit.workflows.open_model import open_model
 
 GRID_ROWS = 8
+_PAGES, _PICTURES = (".html", ".htm"), (".png", ".jpg", ".jpeg")
+
+log = logging.getLogger("fcnkit")
 
 
 def evaluate(
     model: Path,
-    data: Path,
+    data: DataOptions,
     split_name: str,
     engine: str,
     options: EngineOptions,
-    data_options: DataOptions,
     report: Path | None = None,
 ) -> Accuracy:
-    """`report` names a picture to write: a grid of image, prediction and truth."""
-    dataset = Dataset(data, data_options)
-    pairs = dataset.layout.pairs(split_name)
-    if report:
-        check_output(report, (".png", ".jpg", ".jpeg"), *(path for pair in pairs for path in pair))
-    with Segmenter(open_model(model, engine, options, [pair.image for pair in pairs])) as segment:
-        split = dataset.split_for(split_name, segment.spec)
-        accuracy = score(lambda image: segment(image).mask, split, segment.spec.classes)
+    """`report` names an HTML page to write, or a picture: a grid of image, prediction and truth."""
+    with Segmenter(open_model(model, engine, options)) as segment:
+        dataset = read_dataset(data, [split_name], segment.spec)
+        (split,) = dataset.splits.values()
+        log.info("%s", "\nnote: ".join([str(dataset), *dataset.notes]))
         if report:
-            shown = (split[row] for row in range(0, len(split), -(-len(split) // GRID_ROWS)))
+            check_output(
+                report, _PAGES + _PICTURES, *(path for pair in split.pairs for path in pair.files)
+            )
+        scores = Scores.over(segment, split)
+        if report and report.suffix.lower() in _PAGES:
+            title = f"{model.name} on {dataset.layout.root.name}, {split_name}"
+            write_report(report, title, scores, split, segment)
+        elif report:
+            shown = split.part(slice(None, None, -(-len(split) // GRID_ROWS)))
             rows = [(image, segment(image).mask, truth) for image, truth in shown]
             save_image(comparison_grid(rows, segment.spec), report)
-    return accuracy
+    return scores.accuracy

@@ -8,7 +8,7 @@ from pathlib import Path
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.engines.choose import open_engine, require_engine
 from fcnkit.runtime.errors import InputError, SetupError
-from fcnkit.runtime.images import open_image, upright_size
+from fcnkit.runtime.image_files import open_image, upright_size
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.profile import DEFAULT_MAX, Profile
 from fcnkit.runtime.sizes import Size, check_run_size

@@ -11,7 +11,7 @@ from typing import Any
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import check_output
-from fcnkit.runtime.images import find_images, open_image, save_image
+from fcnkit.runtime.image_files import find_images, open_image, save_image
 from fcnkit.runtime.segmentation import PREDICTED, Segmentation
 from fcnkit.runtime.segmenter import Segmenter
 from fcnkit.workflows.open_model import open_model

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from fcnkit.data.layout import photographs
+from fcnkit.data.finding import photographs
 from fcnkit.measure.parity import CASES, LARGE, MEDIUM, Case, compare, mosaics
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.images import Pixels, read_image
+from fcnkit.runtime.image_files import read_image
+from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.sizes import MAX_PIXELS
@@ -88,7 +89,11 @@ def _against_checkpoint(
         if not photos:
             return parity, ["INT8 meets PyTorch itself only on --images"], faults
         faults += [f"on the probes, {fault}" for fault in parity.faults]
-        parity = compare([engine], answers, (read_image(photo)[None] for photo in photos))[0]
+        parity = compare(
+            [engine],
+            answers,
+            (read_image(photo, engine.spec.value_range)[None] for photo in photos),
+        )[0]
         return parity, ["the probes", f"{len(photos)} of your images"], faults
 
     cases = [Case(len(probes.images), probes.size), *CASES, MEDIUM, LARGE]
@@ -101,7 +106,7 @@ def _against_checkpoint(
         if cases[0].size == probes.size:
             yield probes.images
         yield from mosaics(probes, cases)
-        yield from (read_image(photo)[None] for photo in photos)
+        yield from (read_image(photo, engine.spec.value_range)[None] for photo in photos)
 
     inputs = [f"{case.batch} of {case.size}" for case in cases]
     inputs += [f"{len(photos)} of your images"] if photos else []
@@ -112,6 +117,6 @@ def _spec_faults(exported: ModelSpec, trained: ModelSpec) -> list[str]:
     """Equal masks are not enough if they are named, coloured or fed differently."""
     return [
         f"the spec's {field} is not the checkpoint's"
-        for field in ("classes", "palette", "mean", "std", "max_side", "label_ids")
+        for field in ("classes", "palette", "mean", "std", "max_side", "label_ids", "value_range")
         if getattr(exported, field) != getattr(trained, field)
     ]

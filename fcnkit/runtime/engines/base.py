@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import numpy as np
 
 from fcnkit.runtime.errors import CheckFailedError, InputError
-from fcnkit.runtime.images import Floats, Pixels, normalise, pad, swap_red_and_blue
+from fcnkit.runtime.images import Floats, Pixels, normalise, own_rgb, pad
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.profile import Profile
@@ -153,10 +153,6 @@ class Engine(ABC):
     def _check_open(self) -> None:
         if self._closed:
             raise InputError("this Segmenter is closed; open a new one")
-
-
-def own_rgb(images: Pixels, bgr: bool) -> Pixels:
-    return swap_red_and_blue(images) if bgr else images.copy()
 
 
 def check_finite(scores: Floats) -> None:

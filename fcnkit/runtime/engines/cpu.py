@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fcnkit.runtime.cores import usable_cores
-from fcnkit.runtime.engines.base import Engine, FinishedRun, Run, check_finite, own_rgb
+from fcnkit.runtime.engines.base import Engine, FinishedRun, Run, check_finite
 from fcnkit.runtime.engines.cpu_head import CpuHead
 from fcnkit.runtime.graph.edit import IMAGE, assemble
-from fcnkit.runtime.images import Floats, Pixels, pad
+from fcnkit.runtime.images import Floats, Pixels, own_rgb, pad
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import onnxruntime, open_session, session_options, translated_errors
 

@@ -13,10 +13,10 @@ from itertools import cycle
 
 import numpy as np
 
-from fcnkit.runtime.engines.base import Run, own_rgb
+from fcnkit.runtime.engines.base import Run
 from fcnkit.runtime.gpu.arrays import DeviceArray
 from fcnkit.runtime.gpu.device import Buffer, Event, Gpu, Memory, Stream
-from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.images import Pixels, own_rgb
 from fcnkit.runtime.sizes import Size
 
 SLOT_COUNT = 8  # a slot takes memory only once it is used

@@ -9,20 +9,12 @@ from pathlib import Path
 
 from fcnkit import __version__
 from fcnkit.runtime.errors import FcnkitError
-from fcnkit.runtime.files import write_bytes
+from fcnkit.runtime.files import CACHE_VARIABLE, cache_folder, write_bytes
 from fcnkit.runtime.tensorrt.files import BuiltEngine, Fingerprint
 
-CACHE_VARIABLE = "FCNKIT_CACHE"
 MAX_ENTRIES = 32
 
 log = logging.getLogger("fcnkit")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen)
-    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
-    return Path(base or os.path.expanduser("~/.cache")) / "fcnkit"
 
 
 def read_entry(key: object) -> bytes | None:

@@ -1,22 +1,25 @@
 """`tune` from end to end: check the inputs, search, and write the winner."""
 
+import logging
 import math
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fcnkit.data.dataset import DataOptions, Dataset
+from fcnkit.data.dataset import read_dataset
+from fcnkit.data.options import DataOptions
 
 from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra that brings torch)
 
 import torch
 
+from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
 from fcnkit.report.plots import Point, figures, plot_trade_off
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import check_output
-from fcnkit.runtime.images import open_image
 from fcnkit.train.prune import pruning_library
+from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.workflows.open_model import with_room_for
 from fcnkit.workflows.tune.search import Search
 from fcnkit.workflows.tune.trials import Budget, Judge, Trial
@@ -37,13 +40,13 @@ class Tuned:
 
 def tune(
     source: Path,
-    data: Path,
+    data: DataOptions,
     output: Path | None,
     budget: Budget,
     minutes: float,
     engine: str,
     options: EngineOptions,
-    data_options: DataOptions,
+    unlabelled: Path | None = None,
 ) -> Tuned:
     deadline = time.monotonic() + 60 * minutes
     if not math.isfinite(minutes + budget.max_drop + budget.max_class_drop):
@@ -55,21 +58,26 @@ def tune(
         check_output(path, (path.suffix,), source)
     figures(), pruning_library()  # if one is missing, say so now
 
-    original, dataset = Checkpoint.load(source), Dataset(data, data_options)
-    training, validation = (dataset.split_for(name, original.spec) for name in ("train", "val"))
+    original = Checkpoint.load(source)
+    dataset = read_dataset(data, ("train", "val"), original.spec)
+    training, validation = dataset.splits.values()
+    pictures = gather_unlabelled(unlabelled, dataset) if unlabelled else Unlabelled()
+    if unlabelled:
+        logging.getLogger("fcnkit").info("%s", pictures)
     if shared := set(training.pairs) & set(validation.pairs):
         raise InputError(
-            f"{min(shared).image} is in both train and val, which would hide the drop; "
-            "take it out of one list"
+            f"{min(pair.image for pair in shared)} is in both train and val, which would hide "
+            "the drop; take it out of one list"
         )
     step = -(-len(validation) // MAX_VALIDATION_IMAGES)
-    validation = replace(validation, pairs=validation.pairs[::step])
+    validation = validation.part(slice(None, None, step))
     photos = [pair.image for pair in validation.pairs]
     options = with_room_for(photos, options, engine, original.spec.max_side)
 
     torch.manual_seed(0)
     judge = Judge(validation, budget)
-    search = Search(original, training, judge, engine, options, _usual_longer_side(photos))
+    usual_side = sorted(map(max, validation.sizes))[len(validation) // 2]
+    search = Search(original, Lessons(training, pictures), judge, engine, options, usual_side)
     search.run(deadline)
 
     best = search.best
@@ -81,14 +89,6 @@ def tune(
         [output, weights, plot], earlier_model, search.engine, len(validation),
         list(original.spec.classes), best.trial, judge.trials,
     )  # fmt: skip
-
-
-def _usual_longer_side(photos: list[Path]) -> int:
-    sides = []
-    for path in photos:
-        with open_image(path) as image:
-            sides.append(max(image.size))
-    return sorted(sides)[len(sides) // 2]
 
 
 def _plot(trials: list[Trial], chosen: Trial, budget: Budget, path: Path) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fcnkit.data.dataset import Split
 from fcnkit.export.calibration import Samples, pieces
 from fcnkit.export.convert import Converter
 from fcnkit.export.pipeline import check
@@ -25,6 +24,7 @@ from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.sizes import GRID
 from fcnkit.train.distil import distil, endless_inputs
 from fcnkit.train.prune import prune
+from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.workflows.tune.trials import Judge, Settings, Trial
 
 LOWER_PRECISIONS = {"cpu": ("int8",), "cuda": ("fp16",), "trt": ("fp16", "int8")}
@@ -53,7 +53,7 @@ class Search:
     def __init__(
         self,
         original: Checkpoint,
-        training: Split,
+        training: Lessons,
         judge: Judge,
         engine: str,
         options: EngineOptions,
@@ -61,7 +61,9 @@ class Search:
     ) -> None:
         self._original, self._training, self._judge = original, training, judge
         self.engine, self._options = engine, options
-        self._samples = Samples.of([pair.image for pair in training.pairs], "the train split")
+        self._samples = Samples.of(
+            [pair.image for pair in training.labelled.pairs], "the train split"
+        )
         self._longest_side = min(longest_side, original.spec.max_side or longest_side)
 
     def run(self, deadline: float) -> None:
@@ -138,7 +140,7 @@ class Search:
     def _by_sensitivity(self, converter: Converter) -> list[str]:
         """First, the layer that changes most pixels when it alone is quantised."""
         images = self._samples.held_out[:SENSITIVITY_IMAGES]
-        batches = list(itertools.islice(pieces(images, self._original.spec.max_side), len(images)))
+        batches = list(itertools.islice(pieces(images, self._original.spec), len(images)))
         layers, changed = converter.int8_layers(), {}
         with CpuEngine(converter.in_float()) as engine:
             expected = [engine.masks(batch) for batch in batches]

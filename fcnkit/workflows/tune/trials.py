@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fcnkit.data.dataset import Split
+from fcnkit.data.split import Split
 from fcnkit.measure.drop import Drop, Overlaps, mean_iou
 from fcnkit.measure.latency import WARM_UP_CALLS
 from fcnkit.runtime.confusion import Confusion

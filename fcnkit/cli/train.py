@@ -1,0 +1,83 @@
+"""The `train` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fcnkit.cli import options
+from fcnkit.cli.data import takes_data
+from fcnkit.cli.printing import command_line
+from fcnkit.data.options import DataOptions
+
+
+@takes_data
+def train(
+    data: DataOptions,
+    output: Annotated[Path | None, Option("--output", "-o", help="[default: MODEL.pt]")] = None,
+    model: Annotated[str | None, Option(help="fcn8s, the default, fcn16s or fcn32s.")] = None,
+    backbone: Annotated[
+        str | None, Option(help="resnet18, the default, resnet34, resnet50, mobilenetv3 or vgg16.")
+    ] = None,
+    upsample: Annotated[str | None, Option(help="bilinear, the default, or learned.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="[default: by the size of the data]")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Crops in each step, for each process.")] = 8,
+    crop: Annotated[
+        str | None, Option(help="HEIGHTxWIDTH, in multiples of 32.  [default: up to 320x320]")
+    ] = None,
+    max_side: Annotated[
+        int | None,
+        Option(help="Shrink larger images to this, also when it runs.  [default: as needed]"),
+    ] = None,
+    optimizer: Annotated[
+        str, Option(help="adamw, or sgd for the classic tutorial recipe.")
+    ] = "adamw",
+    lr: Annotated[float | None, Option(help="[default: 0.003; for sgd 0.01]")] = None,
+    weight_decay: Annotated[float | None, Option(help="[default: 0.01; for sgd 0.001]")] = None,
+    augment: Annotated[bool, Option(help="Random scale, flip, colour and pasted objects.")] = True,
+    pretrained: Annotated[bool, Option(help="Start from ImageNet weights.")] = True,
+    weights: Annotated[
+        Path | None, Option(help="A file of ImageNet weights, instead of the hub's.")
+    ] = None,
+    init: Annotated[Path | None, Option(help="A model to fine-tune, on any classes.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last epoch.")] = False,
+    unlabelled: options.Unlabelled = None,
+    teacher: Annotated[
+        str | None, Option(help="A DINOv2 name on the hub, or folder.  [default: the small one]")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights, order and crops.")] = 0,
+) -> None:
+    """Train an FCN on labelled images.
+
+    Example: fcnkit train my-export -o fcn8s.pt
+    """
+    from fcnkit.runtime.sizes import Size
+    from fcnkit.train.recipe import Recipe
+    from fcnkit.train.run import train
+    from fcnkit.train.start import Start
+
+    choices = {"model": model, "backbone": backbone, "upsample": upsample}
+    stated = {name: value for name, value in choices.items() if value is not None}
+    recipe = Recipe(
+        epochs=epochs,
+        batch_size=batch_size,
+        crop=None if crop is None else Size.parse(crop),
+        optimizer=optimizer,
+        learning_rate=lr,
+        weight_decay=weight_decay,
+        augment=augment,
+        pretrained=pretrained,
+        seed=seed,
+        unlabelled=unlabelled,
+        teacher=teacher,
+    )
+    start = Start(choices=stated, weights=weights, init=init)
+    done = train(data, output, start, recipe, max_side=max_side, resume=resume)
+    if done is None:
+        return
+    if done.earlier_model:
+        print(f"kept the earlier {done.path} as {done.earlier_model}")
+    print(
+        f"wrote {done.path}" + (f": mIoU {done.accuracy.miou:.1%} on val" if done.accuracy else "")
+    )
+    print(f"report: {done.report}\nnext: {command_line('export', done.path)}")

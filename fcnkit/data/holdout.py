@@ -1,0 +1,104 @@
+"""Making a validation split, with near-duplicates and neighbouring frames on one side of it."""
+
+import hashlib
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fcnkit.data.likeness import alike, copies
+from fcnkit.data.survey import Facts
+
+SHARE, MAX_IMAGES = 0.2, 500
+NEIGHBOURS = 0.7  # the correlation at which two files in a row are frames of one scene
+GAP = 0.05  # of the frames, left out where one long scene must be cut
+
+
+class Holdout(NamedTuple):
+    train: list[Facts]
+    val: list[Facts]
+    note: str
+
+
+def mark_of(facts: Facts) -> str:
+    """What a model stores of a held-out image: enough to find it again, and not its name."""
+    return hashlib.sha256(facts.pair.name.encode(errors="replace")).hexdigest()[:8]
+
+
+def hold_out(pool: Sequence[Facts], marks: Collection[str] = ()) -> Holdout:
+    """The images with these marks, if most are there; else a choice that the data alone decides."""
+    pool = sorted(pool, key=lambda each: _natural(each.pair.name))
+    marked = set(marks)
+    known = [place for place, each in enumerate(pool) if mark_of(each) in marked]
+    if 0 < len(marked) <= 2 * len(known) and len(known) < len(pool):
+        return _split(pool, known, "val is the images that training held out")
+    if len(pool) < 2:
+        return Holdout(pool, [], "one image is too few to hold any out for validation")
+
+    wanted = min(max(round(SHARE * len(pool)), 1), MAX_IMAGES)
+    groups = sorted(_groups(pool), key=lambda group: mark_of(pool[group[0]]))
+    left = Counter(key for each in pool for key in each.keys.tolist())
+    chosen: list[int] = []
+    for group in groups:
+        taken = Counter(key for place in group for key in pool[place].keys.tolist())
+        leaves_every_class = all(count < left[key] for key, count in taken.items())
+        if len(chosen) < wanted and len(chosen) + len(group) <= 1.5 * wanted and leaves_every_class:
+            chosen += group
+            left -= taken
+    if 2 * len(chosen) < wanted:
+        fitting = [group for group in groups if 2 * len(group) <= len(pool)]
+        chosen = max(
+            [chosen, *fitting], key=lambda group: min(len(group), wanted) - len(group) / len(pool)
+        )
+    if 4 * len(chosen) >= wanted:
+        return _split(pool, chosen, "there is no val split, so one is held out of train")
+
+    training, validation = pool[:-wanted], pool[-wanted:]
+    training = training[: len(training) - round(GAP * len(pool))]
+    doubles = copies(*([each.thumbnail for each in part] for part in (training, validation)))
+    if 2 * len(doubles) <= len(training):
+        training = [each for place, each in enumerate(training) if place not in doubles]
+    return Holdout(
+        training,
+        validation,
+        "there is no val split and the images are all much alike, so the last by name are held "
+        f"out, and {len(pool) - len(training) - wanted} next to them left unused; expect a lower "
+        "score on other scenes",
+    )
+
+
+def _split(pool: list[Facts], chosen: list[int], note: str) -> Holdout:
+    held = set(chosen)
+    training = [each for place, each in enumerate(pool) if place not in held]
+    return Holdout(training, [pool[place] for place in sorted(held)], note)
+
+
+def _groups(pool: list[Facts]) -> list[list[int]]:
+    """Places in the pool, joined by likeness, by being frames in a row, or by their source."""
+    groups, small = np.arange(len(pool)), [each.thumbnail for each in pool]
+
+    def join(members: Sequence[int] | np.ndarray) -> None:
+        found = np.unique(groups[members])
+        if len(found) > 1:
+            groups[np.isin(groups, found)] = found[0]
+
+    for place, others in alike(small, small):
+        join(np.append(others, place))
+    for place, (first, second) in enumerate(itertools.pairwise(pool)):
+        names = first.pair.name, second.pair.name
+        one_source = len({name.partition(".rf.")[0] for name in names}) == 1  # Roboflow's variants
+        one_series = len({re.sub(r"\d+|\.rf\..*", "", name) for name in names}) == 1
+        if one_source or (one_series and np.vdot(small[place], small[place + 1]) >= NEIGHBOURS):
+            join([place, place + 1])
+    members = defaultdict(list)
+    for place, group in enumerate(groups.tolist()):
+        members[group].append(place)
+    return list(members.values())
+
+
+def _natural(name: str) -> str:
+    """So that frame 9 comes before frame 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)

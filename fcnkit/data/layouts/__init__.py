@@ -1,0 +1,1 @@
+"""The ways that labelling tools arrange their files, one to a module."""

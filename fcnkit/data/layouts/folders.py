@@ -1,0 +1,136 @@
+"""Images and masks paired by name: Pascal VOC, CVAT, labelme, Roboflow, and plain folders."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from fcnkit.data.layouts.base import SPLIT_WORDS, Layout, Pair, missing_image
+from fcnkit.data.lists import read_lines
+from fcnkit.runtime.image_files import IMAGE_SUFFIXES
+
+VOC_IMAGES, VOC_MASKS, VOC_LISTS = "JPEGImages", "SegmentationClass", "ImageSets/Segmentation"
+
+_SPLIT = "|".join(SPLIT_WORDS)
+_IMAGE = "images?|imgs?|img_dir|jpegimages|photos|frames|rgb"
+_MASK = "masks?|labels?|annotations?|annots?|anns?|ann_dir|gt|ground_?truths?|segmentations?|segs?"
+_ROLE = f"(?P<image>{_IMAGE})|(?P<mask>{_MASK})"
+_FOLDERS = [
+    re.compile(f"(?P<split>{_SPLIT})?[-_ ]?(?:{_ROLE})?", re.IGNORECASE),
+    re.compile(f"(?:{_ROLE})[-_ ](?P<split>{_SPLIT})", re.IGNORECASE),
+]
+_MASK_SUFFIX = re.compile(r"(?<=.)(?:[-_. ](?i:mask|label|gt|seg)|_L)$")
+_ROLE_WORDS = re.compile(r"(?i)^(?:mask|label|image|img)[-_ ]?(?=.)|(?<=.)[-_ ](?:image|img)$")
+
+
+class Entry(NamedTuple):
+    path: Path
+    split: str | None
+    name: str  # its path, less its extension and the folders that give its split or role
+    is_mask: bool | None  # None if no folder says
+
+
+def entries_below(root: Path, files: Iterable[Path], is_mask: bool | None = None) -> list[Entry]:
+    entries = []
+    for path in files:
+        if path.suffix.lower() in IMAGE_SUFFIXES and root in path.parents:
+            split, role, kept = None, None, []
+            for part in path.relative_to(root).parts[:-1]:
+                if match := _FOLDERS[0].fullmatch(part) or _FOLDERS[1].fullmatch(part):
+                    split = SPLIT_WORDS[match["split"].lower()] if match["split"] else split
+                    role = bool(match["mask"]) if match["mask"] or match["image"] else role
+                else:
+                    kept.append(part)
+            name = _name("/".join([*kept, path.stem]))
+            entries.append(Entry(path, split, name, role if is_mask is None else is_mask))
+    return entries
+
+
+def looks_like_a_mask(entry: Entry) -> bool:
+    suffixed = _MASK_SUFFIX.search(entry.name)
+    # Beside the images, `_L` is as likely to be a stereo pair's left picture.
+    return bool(suffixed and suffixed[0] != "_L") if entry.is_mask is None else entry.is_mask
+
+
+def pair_up(layout: Layout, entries: Sequence[Entry], lists: Sequence[Path]) -> None:
+    """Fill the layout's splits: from its lists if it has any, else from its folders' names."""
+    masks = [entry for entry in entries if looks_like_a_mask(entry)]
+    images = [entry for entry in entries if not looks_like_a_mask(entry)]
+    found = _matches(masks, images)
+    if left := sorted({each.path for each in images} - {pair.image for pair in _pairs(found)}):
+        layout.notes.append(f"{len(left)} images have no mask and are left out, such as {left[0]}")
+
+    named = {SPLIT_WORDS.get(path.stem.lower(), path.stem): path for path in lists}
+    if not named.keys() & {"train", "val", "test"} or any(mask.split for mask in found):
+        for mask, outcome in found.items():
+            layout.add(mask.split or "train", outcome)
+        return
+    by_name: dict[str, Pair | str] = {}
+    for mask, outcome in found.items():
+        by_name[mask.name] = by_name[_MASK_SUFFIX.sub("", mask.name)] = outcome
+    for split, path in named.items():
+        layout.splits[split] = []
+        for name in dict.fromkeys(map(_name, read_lines(path))):
+            absent = (
+                f"{path} has {name[:80]!r}, but there is no mask of that name; "
+                "add the mask or remove the entry"
+            )
+            layout.add(split, by_name.get(name, absent))
+    if "train" not in named:
+        taken = {pair for split in ("val", "test") for pair in layout.splits.get(split, [])}
+        for outcome in (each for each in found.values() if each not in taken):
+            layout.add("train", outcome)
+
+
+def _pairs(found: dict[Entry, Pair | str]) -> list[Pair]:
+    return [each for each in found.values() if isinstance(each, Pair)]
+
+
+def _matches(masks: Sequence[Entry], images: Sequence[Entry]) -> dict[Entry, Pair | str]:
+    """Each mask's pair, or why it has none. A mask takes its image's split if it has none."""
+    by_name = defaultdict(list)
+    for image in images:
+        by_name["exact", image.name].append(image)
+        by_name["loose", _loose(image.name)].append(image)
+    found: dict[Entry, Pair | str] = {}
+    owners: dict[Path, Path] = {}
+    for mask in masks:
+        bare = _MASK_SUFFIX.sub("", mask.name)
+        options = (
+            [
+                each
+                for each in by_name.get(key, [])
+                if mask.split in (each.split, None) or not each.split
+            ]
+            for key in (("exact", mask.name), ("exact", bare), ("loose", _loose(bare)))
+        )
+        fitting = next(filter(None, options), [])
+        if not fitting:
+            found[mask] = missing_image(mask.path)
+            continue
+        image, mask = fitting[0], mask._replace(split=mask.split or fitting[0].split)
+        rivals = [each.path for each in fitting[:2]]
+        if owners.setdefault(image.path, mask.path) != mask.path:
+            rivals = [owners[image.path], mask.path]
+        found[mask] = Pair(image.name, image.path, mask.path)
+        if len(rivals) > 1:
+            found[mask] = (
+                f"{rivals[0]} and {rivals[1]} share a name; keep one of them, or name the right "
+                "folders with --images and --masks"
+            )
+    return found
+
+
+def _name(text: str) -> str:
+    """As any system spells it, and less the image extension that a mask or a list may keep."""
+    text = unicodedata.normalize("NFC", text).replace("\\", "/")
+    suffix = PurePosixPath(text).suffix
+    return text.removesuffix(suffix) if suffix.lower() in IMAGE_SUFFIXES else text
+
+
+def _loose(name: str) -> str:
+    """So that `image_01` meets `mask_01`."""
+    folder, _, stem = name.rpartition("/")
+    return f"{folder}/{_ROLE_WORDS.sub('', stem)}".casefold()

@@ -1,0 +1,72 @@
+"""A split: pairs whose masks have been checked, read with the data set's one meaning."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fcnkit.data.layouts.base import Pair
+from fcnkit.data.masks import MaskReader
+from fcnkit.data.survey import Facts
+from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.image_files import read_image
+from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.sizes import Size
+from fcnkit.runtime.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Split:
+    """Items are (HxWx3 image, HxW labels with 255 as void)."""
+
+    facts: Sequence[Facts]
+    spec: ModelSpec
+    reader: MaskReader
+    labels: dict[int, int]  # of each key
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    def __getitem__(self, index: int) -> tuple[Pixels, Pixels]:
+        facts = self.facts[index]
+        pair = facts.pair
+        try:
+            labels = self.reader(pair, facts.size, facts.turn).labelled(self.labels)
+        except KeyError as error:
+            raise InputError(f"{pair.mask} has changed since it was checked; run again") from error
+        return read_image(pair.image, self.spec.value_range), labels
+
+    def __iter__(self) -> Iterator[tuple[Pixels, Pixels]]:
+        return (self[index] for index in range(len(self)))
+
+    def part(self, which: slice) -> "Split":
+        return replace(self, facts=self.facts[which])
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return [each.pair for each in self.facts]
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [each.size for each in self.facts]
+
+    @property
+    def class_pixels(self) -> NDArray[np.int64]:
+        """[image, class]"""
+        return self._areas_and_edges[..., 0]
+
+    @property
+    def widths(self) -> NDArray[np.float64]:
+        """[image, class]: twice a region's area over its outline, which for a line is its width."""
+        areas, edges = np.moveaxis(self._areas_and_edges, 2, 0)
+        return np.where(edges > 0, 2 * areas / np.maximum(edges, 1), np.nan)
+
+    @cached_property
+    def _areas_and_edges(self) -> NDArray[np.int64]:
+        totals = np.zeros((len(self), len(self.spec.classes) + 1, 2), np.int64)  # void comes last
+        for total, each in zip(totals, self.facts, strict=True):
+            rows = [min(self.labels[key], len(total) - 1) for key in each.keys.tolist()]
+            np.add.at(total, rows, each.areas_and_edges)
+        return totals[:, :-1]

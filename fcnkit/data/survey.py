@@ -1,0 +1,74 @@
+"""One look at every pair, before anything relies on the data."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fcnkit.data.layouts.base import Pair
+from fcnkit.data.likeness import thumbnail
+from fcnkit.data.masks import SNAP_REMEDY, Keys, MaskReader
+from fcnkit.runtime.cores import usable_cores
+from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.image_files import open_image, orientation, read_levels, upright_size
+from fcnkit.runtime.images import Floats
+from fcnkit.runtime.sizes import Size
+
+MAX_KEYS = 1024  # in one mask
+MAX_THREADS = 8
+_DRAFT_SIDE = 64
+_OUTLIERS = 0.01  # percent of the pixels at either end, such as a sensor's stuck ones
+
+
+@dataclass(frozen=True)
+class Facts:
+    pair: Pair
+    size: Size
+    turn: int  # the image's EXIF orientation
+    keys: Keys
+    areas_and_edges: NDArray[np.int64]  # for each key
+    thumbnail: Floats
+    levels: tuple[int, int] | None  # the darkest and brightest value of a 16-bit image
+
+
+def survey(pairs: Sequence[Pair], reader: MaskReader) -> dict[Pair, Facts | str]:
+    """Each pair's facts, or what is wrong with it."""
+    with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
+        return dict(zip(pairs, pool.map(partial(_look_at, reader), pairs), strict=True))
+
+
+def value_range(facts: Sequence[Facts]) -> tuple[int, int] | None:
+    """The 16-bit values that become black and white.
+
+    A 10- or 12-bit camera gets its whole scale. Values in a narrow band, as a thermal camera's are,
+    get that band with a margin.
+    """
+    levels = [each.levels for each in facts if each.levels]
+    if not levels:
+        return None
+    low, high = min(low for low, _ in levels), max(high for _, high in levels)
+    full = (1 << max(high.bit_length(), 8)) - 1
+    if 4 * (high - low) >= full or full == 255:
+        return 0, full
+    margin = max((high - low) // 4, (256 - high + low) // 2)
+    return max(low - margin, 0), min(high + margin, 65535)
+
+
+def _look_at(reader: MaskReader, pair: Pair) -> Facts | str:
+    try:
+        with open_image(pair.image) as image:
+            turn, size = orientation(image), upright_size(image)
+        mask = reader(pair, size, turn)
+        if len(mask.keys) > MAX_KEYS:
+            return f"{pair.mask} holds {len(mask.keys):,} colours: it is smoothed, or no mask; {SNAP_REMEDY}"
+        pixels = read_levels(pair.image, at_least=_DRAFT_SIDE)
+    except InputError as error:
+        return str(error)
+    levels = None
+    if pixels.dtype != np.uint8:
+        low, high = np.percentile(pixels[::2, ::2], [_OUTLIERS, 100 - _OUTLIERS])
+        levels = int(low), int(high)
+    return Facts(pair, size, turn, mask.keys, mask.areas_and_edges(), thumbnail(pixels), levels)

@@ -1,0 +1,138 @@
+"""Reading and writing video, through PyAV."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fcnkit.runtime.errors import InputError, require
+from fcnkit.runtime.files import atomic_write
+from fcnkit.runtime.images import Pixels
+
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".mts",
+    ".wmv",
+)
+STREAM_SCHEMES = ("rtsp", "rtsps", "rtmp", "http", "https", "srt", "udp", "tcp")
+TIMEOUT_SECONDS = 15
+_CLOCK = Fraction(1, 90_000)  # MPEG's own, which holds every usual rate exactly
+_CAMERAS = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}")}
+
+
+class Frame(NamedTuple):
+    pixels: Pixels  # upright RGB
+    time: Fraction  # in seconds
+
+
+def is_live(source: str) -> bool:
+    """A camera (`0`, `/dev/video0`, or `video=NAME` on Windows) or a stream URL."""
+    is_camera = source.startswith(("/dev/video", "video=")) or source.isdecimal()
+    is_url = source.partition("://")[0].lower() in STREAM_SCHEMES and "://" in source
+    return is_url or (is_camera and not (Path(source).is_file() or Path(source).is_dir()))
+
+
+def shown_name(source: str) -> str:
+    """A URL less its password and query, which must reach no log or file name."""
+    scheme, is_url, rest = source.partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}" if is_url else source
+
+
+class Video:
+    def __init__(self, source: str) -> None:
+        self._av = require("av", extra="video", purpose="Reading video")
+        self.name, self.is_live = shown_name(source), is_live(source)
+        # A file may be a playlist in disguise, which must not reach the network.
+        place, kind, options = f"file:{source}", None, {"protocol_whitelist": "file"}
+        if self.is_live:
+            place, options = source, {}
+            if "://" not in source:
+                kind, pattern = _CAMERAS.get(sys.platform, ("dshow", "{}"))
+                place = pattern.format(source) if source.isdecimal() else source
+        with self._translated_errors():
+            self._container = self._av.open(
+                place, format=kind, options=options, timeout=TIMEOUT_SECONDS
+            )
+        if not self._container.streams.video:
+            self.close()
+            raise InputError(f"{self.name} holds no video; check the path")
+        self.stream = self._container.streams.video[0]
+        self.rate = Fraction(self.stream.average_rate or self.stream.guessed_rate or 25)
+        self.frame_count: int | None = self.stream.frames or None
+
+    def frames(self, every: float = 0) -> Iterator[Frame]:
+        """At most one in `every` seconds. A cut-short file is an error, after its whole frames."""
+        time, due, packets = -1 / self.rate, Fraction(0), 0
+        start: Any = None
+        with self._translated_errors():
+            for packet in self._container.demux(self.stream):
+                packets += packet.size > 0
+                if packet.is_corrupt and not self.is_live:
+                    break
+                for frame in packet.decode():
+                    stamp: Any = None if frame.pts is None else frame.pts * frame.time_base
+                    start = stamp if start is None else start
+                    is_in_order = stamp is not None and stamp - start > time
+                    time = stamp - start if is_in_order else time + 1 / self.rate
+                    if time >= due:
+                        due = time + Fraction(every)
+                        pixels = frame.to_ndarray(format="rgb24")
+                        yield Frame(np.rot90(pixels, round(frame.rotation / 90)), time)
+        is_indexed = "mp4" in self._container.format.name  # others count dropped frames too
+        if time < 0 or (is_indexed and packets < (self.frame_count or 0) and not self.is_live):
+            raise InputError(f"{self.name} is cut short after {packets} frames; copy it again")
+
+    def close(self) -> None:
+        self._container.close()
+
+    @contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._av.FFmpegError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or "FFmpeg has no such input"
+            raise InputError(f"cannot read {self.name}: {cause}; check that it plays") from None
+
+
+@contextmanager
+def video_writer(path: Path, like: Video) -> Iterator[Callable[[Frame], None]]:
+    """An H.264 file of upright frames, each at its own time. The first one sets the size."""
+    av = require("av", extra="video", purpose="Writing video")
+    with atomic_write(path) as file, av.open(file, "w", format="mp4") as container:
+        stream: Any = container.add_stream(
+            "libx264", like.rate, {"preset": "veryfast", "crf": "20"}
+        )
+        stream.time_base = stream.codec_context.time_base = _CLOCK
+        duration = round(1 / like.rate / _CLOCK)
+
+        def encode(picture: Any) -> None:
+            for packet in stream.encode(picture):
+                packet.duration = packet.duration or duration  # or players drop the last frame
+                container.mux(packet)
+
+        def write(frame: Frame) -> None:
+            if not stream.codec_context.is_open:
+                stream.height, stream.width = size = frame.pixels.shape[:2]
+                stream.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
+                stream.codec_context.colorspace = 6  # BT.601, which FFmpeg converts RGB by
+                if shape := like.stream.sample_aspect_ratio:
+                    is_turned = size[0] != like.stream.height
+                    stream.codec_context.sample_aspect_ratio = 1 / shape if is_turned else shape
+            picture = av.VideoFrame.from_ndarray(frame.pixels, format="rgb24")
+            picture.pts, picture.time_base = round(frame.time / _CLOCK), _CLOCK
+            encode(picture)
+
+        yield write
+        encode(None)

@@ -1,0 +1,152 @@
+"""Reading and writing picture files."""
+
+import io
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.files import PathLike, atomic_write, find_files
+from fcnkit.runtime.images import Levels, Pixels, as_rgb
+from fcnkit.runtime.sizes import Size
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+_BAND_PIXELS = 1 << 22  # converting a larger image whole would hold four copies of it at once
+
+ImageSource = PathLike | bytes | Image.Image
+_Array = TypeVar("_Array", bound=NDArray[Any])
+
+
+def find_images(folder: Path) -> list[Path]:
+    return [path for path in find_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
+
+
+@contextmanager
+def open_image(source: ImageSource) -> Iterator[Image.Image]:
+    """Open an image lazily; whatever goes wrong while decoding it becomes an InputError."""
+    name = _name_of(source)
+    try:
+        if isinstance(source, Image.Image):
+            yield source
+        else:
+            file = io.BytesIO(source) if isinstance(source, bytes) else source
+            with Image.open(file, formats=_FORMATS) as image:
+                yield image
+    except FileNotFoundError as error:
+        raise InputError(f"{name} does not exist; check the path") from error
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"cannot read {name}: it is not a {', '.join(_FORMATS)} image; convert or replace it"
+        ) from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise InputError(
+            f"cannot read {name}: {error} If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS "
+            "in your program; otherwise cut it up"
+        ) from error
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        SyntaxError,
+        EOFError,
+        OverflowError,
+        struct.error,
+    ) as error:
+        raise InputError(f"cannot read {name}: {error}; replace it with a whole copy") from error
+
+
+def orientation(image: Image.Image) -> int:
+    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return tag if tag in range(2, 9) else 1
+
+
+def upright_size(image: Image.Image) -> Size:
+    is_on_its_side = orientation(image) >= 5 and image.format != "TIFF"  # which Pillow turns itself
+    return Size(*(image.size if is_on_its_side else image.size[::-1]))
+
+
+def turned(pixels: _Array, turn: int) -> _Array:
+    """A view of stored pixels, upright by their EXIF orientation."""
+    down, across = (-1 if turn in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return (pixels.swapaxes(0, 1) if turn >= 5 else pixels)[::down, ::across]  # type: ignore[return-value]
+
+
+def read_image(source: ImageSource, value_range: tuple[int, int] | None = None) -> Pixels:
+    """Decode to an upright HxWx3 RGB array, without alpha. `value_range` is the spec's."""
+    return as_rgb(read_levels(source), value_range, _name_of(source))
+
+
+def read_levels(source: ImageSource, at_least: int | None = None) -> Levels:
+    """Upright HxWx3 or HxW, with 8 or 16 bits as stored. A JPEG may shrink to `at_least` a side."""
+    with open_image(source) as image:
+        if image.mode in ("I", "F"):
+            raise InputError(
+                f"{_name_of(source)} has 32-bit pixels, of unknown range; save it with 8 or 16 bits"
+            )
+        if at_least and image is not source:
+            image.draft(None, (at_least, at_least))
+        is_deep = image is not source and _has_16_bit_colour(image)
+        pixels = _array_of(image)
+        if is_deep:
+            pixels = pixels.astype(np.uint16) << 8 | _low_bytes(source)
+        return turned(pixels, orientation(image))
+
+
+def _array_of(image: Image.Image) -> Levels:
+    image.load()
+    width, height = image.size
+    if width * height > _BAND_PIXELS and height > 1:
+        rows = max(_BAND_PIXELS // width, 1)
+        first = _array_of(image.crop((0, 0, width, 1)))
+        pixels = np.empty((height, *first.shape[1:]), first.dtype)
+        for top in range(0, height, rows):
+            pixels[top : top + rows] = _array_of(
+                image.crop((0, top, width, min(top + rows, height)))
+            )
+        return pixels
+    if image.mode.startswith("I;16"):
+        return np.asarray(image).astype(np.uint16, copy=False)
+    if image.mode == "P":
+        image = image.convert("RGBA")  # Pillow's route for palettes with transparency
+    return np.asarray(image if image.mode in ("RGB", "L") else image.convert("RGB"))
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
+
+
+def _has_16_bit_colour(image: Any) -> bool:
+    return any(_raw_mode(tile).startswith(("RGB;16", "RGBA;16", "RGBX;16")) for tile in image.tile)
+
+
+def _low_bytes(source: ImageSource) -> Levels:
+    """Pillow keeps only the top byte of 16-bit colour; told the wrong byte order, it keeps the other."""
+    other = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
+    image: Any
+    with open_image(source) as image:
+        for place, tile in enumerate(image.tile):
+            mode = _raw_mode(tile)[:-1] + other[_raw_mode(tile)[-1]]
+            arguments = (mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode
+            image.tile[place] = tile._replace(args=arguments)
+        return _array_of(image)
+
+
+def _name_of(source: ImageSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
+
+
+def save_image(image: Image.Image, path: PathLike, **png_settings: Any) -> None:
+    """Write atomically, as JPEG if the name says so and otherwise as PNG."""
+    with atomic_write(path) as file:
+        if Path(path).suffix.lower() in (".jpg", ".jpeg"):
+            image.save(file, "JPEG", quality=92)
+        else:
+            image.save(file, "PNG", compress_level=3, **png_settings)

@@ -1,0 +1,87 @@
+"""The weights that a run starts from: ImageNet's, an earlier model's, or none."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from fcnkit.data.legend import plain_name
+from fcnkit.models import FCN, Architecture, Checkpoint
+from fcnkit.models.weights import load_imagenet_weights
+from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.spec import ModelSpec
+
+log = logging.getLogger("fcnkit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    choices: dict[str, str] = field(default_factory=dict)  # those of Architecture's that are stated
+    weights: Path | None = None  # ImageNet weights, to use instead of the hub's
+    init: Path | None = None  # a model to fine-tune
+
+    def earlier(self, pretrained: bool) -> Checkpoint | None:
+        """The model to fine-tune, once it is known to agree with the other options."""
+        given = {"--weights": self.weights, "--init": self.init, "--no-pretrained": not pretrained}
+        if len(stated := [option for option, value in given.items() if value]) > 1:
+            raise InputError(f"{' and '.join(stated)} contradict each other; keep one")
+        if not self.init:
+            return None
+        earlier = Checkpoint.load(self.init)
+        if not isinstance(earlier.model, FCN):
+            raise InputError(
+                f"{self.init} is not one of fcnkit's own networks, so it can be exported but not "
+                "trained; drop --init"
+            )
+        backbone = earlier.model.architecture.backbone
+        if self.choices.get("backbone", backbone) != backbone:
+            raise InputError(f"{self.init} has the backbone {backbone}; drop --backbone")
+        return earlier
+
+    def architecture(self, earlier: Checkpoint | None) -> Architecture:
+        return replace(earlier.fcn.architecture if earlier else Architecture(), **self.choices)  # type: ignore[arg-type]
+
+    def checkpoint(
+        self, spec: ModelSpec, earlier: Checkpoint | None, pretrained: bool
+    ) -> Checkpoint:
+        model = FCN(self.architecture(earlier), len(spec.classes))
+        if earlier:
+            _carry_over(earlier, model, spec)
+            spec = replace(
+                spec, mean=earlier.spec.mean, std=earlier.spec.std, channels=earlier.spec.channels
+            )
+        elif pretrained:
+            load_imagenet_weights(model.backbone, model.architecture.backbone, self.weights)
+        return Checkpoint(model, spec)
+
+
+@torch.no_grad()
+def _carry_over(earlier: Checkpoint, model: FCN, spec: ModelSpec) -> None:
+    """The backbone whole, and the score and upsampling weights of each class that keeps its name."""
+    source = earlier.fcn
+    known = {plain_name(name): label for label, name in enumerate(earlier.spec.classes)}
+    shared = {
+        new: known[name] for new, name in enumerate(map(plain_name, spec.classes)) if name in known
+    }
+    new, old = (torch.tensor(list(ids), dtype=torch.long) for ids in (shared, shared.values()))
+    model.backbone = source.backbone
+    model.score = torch.nn.Sequential(*list(source.score)[:-1], model.score[-1])
+    for ours, theirs in zip(model.score_layers, source.score_layers, strict=False):
+        weight = ours.weight.new_zeros(
+            len(spec.classes), *theirs.weight.shape[1:]
+        )  # it may be pruned
+        weight[new] = theirs.weight[old]
+        ours.weight, ours.in_channels = torch.nn.Parameter(weight), theirs.in_channels
+        assert ours.bias is not None and theirs.bias is not None  # noqa: PT018
+        ours.bias[new] = theirs.bias[old]
+    pairs = zip(
+        [model.upsample, *model.doublings], [source.upsample, *source.doublings], strict=False
+    )
+    for ours, theirs in pairs:
+        is_learned = all(isinstance(each, torch.nn.ConvTranspose2d) for each in (ours, theirs))
+        if is_learned and ours.stride == theirs.stride:
+            ours.weight[new[:, None], new] = theirs.weight[old[:, None], old]
+            if ours.bias is not None and theirs.bias is not None:
+                ours.bias[new] = theirs.bias[old]
+    log.info("fine-tuning: %d of the %d classes keep their weights", len(shared), len(spec.classes))

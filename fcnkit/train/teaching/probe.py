@@ -1,0 +1,87 @@
+"""One linear layer on frozen features, fitted to the labelled images."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from tqdm import tqdm
+
+from fcnkit.data.split import Split
+from fcnkit.measure.accuracy import Scores
+from fcnkit.runtime.confusion import Confusion
+from fcnkit.runtime.images import Pixels, resize_mask
+from fcnkit.runtime.sizes import Size
+from fcnkit.runtime.voc import VOID
+from fcnkit.train.teaching.features import Features
+
+MAX_PATCHES, MAX_IMAGES = 200_000, 1000
+STEPS, BATCH = 1500, 2048
+CONFIDENT = 0.6  # below this probability, a model-labelled pixel is void
+_SAMPLES = 4  # of the mask, along each side of a patch
+
+
+class Probe(nn.Module):
+    """Standardises features, and scores them."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, patches: Tensor, class_count: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", patches.mean(dim=0)[:, None, None])
+        self.register_buffer("spread", patches.std(dim=0, correction=0)[:, None, None] + 1e-6)
+        self.linear = nn.Linear(patches.shape[1], class_count)
+
+    def standardised(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.spread
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[..., channel, row, column] to [..., class, row, column]."""
+        return self.linear(self.standardised(features).movedim(-3, -1)).movedim(-1, -3)
+
+    @torch.no_grad()
+    def labels(self, features: Tensor, size: Size, least: float = 0) -> Pixels:
+        """At that size; void where the best class has less than that probability."""
+        fine = Size(
+            *(min(side, 4 * cells) for side, cells in zip(size, features.shape[1:], strict=True))
+        )
+        scores = functional.interpolate(self(features)[None], fine, mode="bilinear")[0]
+        probability, best = scores.softmax(dim=0).max(dim=0)
+        return resize_mask(best.masked_fill(probability < least, VOID).byte().numpy(), size)
+
+
+def fit_probe(features: Features, split: Split, title: str) -> Probe:
+    """Its own random numbers, so that a resumed run has the same teacher."""
+    random, count = torch.Generator().manual_seed(0), len(split.spec.classes)
+    part = split.part(slice(None, None, -(-len(split) // MAX_IMAGES)))
+    inputs, targets = [], []
+    for image, truth in tqdm(part, title, leave=False, disable=None):
+        patches = features(image)
+        sampled = resize_mask(truth, Size(*np.multiply(patches.shape[1:], _SAMPLES)))
+        one_hot = torch.tensor(sampled) == torch.arange(count)[:, None, None]
+        kept = torch.randperm(patches[0].numel(), generator=random)[: MAX_PATCHES // len(part)]
+        inputs.append(patches.flatten(1).T[kept])
+        targets.append(functional.avg_pool2d(one_hot.float(), _SAMPLES).flatten(1).T[kept])
+    patches, shares = torch.cat(inputs), torch.cat(targets)
+    del inputs
+    probe = Probe(patches, count)
+    patches.sub_(probe.mean.flatten()).div_(probe.spread.flatten())
+    for parameter in probe.parameters():
+        nn.init.zeros_(parameter)
+    optimiser = torch.optim.AdamW(probe.parameters(), weight_decay=0.05)
+    steps = min(STEPS, 100 + 20 * len(patches) // BATCH)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
+    for _ in range(steps):
+        rows = torch.randint(len(patches), (BATCH,), generator=random)
+        optimiser.zero_grad()
+        functional.cross_entropy(probe.linear(patches[rows]), shares[rows]).backward()
+        optimiser.step()
+        schedule.step()
+    return probe.requires_grad_(False)
+
+
+def score_probe(probe: Probe, features: Features, split: Split) -> Scores:
+    scores = Scores(split.spec.classes, Confusion(len(split.spec.classes)))
+    for place, (image, truth) in enumerate(split):
+        scores.add(place, truth, probe.labels(features(image), Size(*truth.shape)))
+    return scores

@@ -1,0 +1,62 @@
+"""`check`: all that is wrong or doubtful in a data set, at once."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fcnkit.data.dataset import examine
+from fcnkit.data.doubts import doubts, suggested_max_side
+from fcnkit.data.options import DataOptions
+from fcnkit.data.split import Split
+from fcnkit.report.pictures import contact_sheet
+from fcnkit.runtime.files import check_output
+from fcnkit.runtime.image_files import save_image
+
+SHEET_IMAGES = 24
+
+
+@dataclass
+class Findings:
+    passed: bool
+    found: str
+    faults: list[str]  # what would stop `train`
+    notes: list[str]
+    images: dict[str, int] = field(default_factory=dict)  # by split
+    classes: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)  # by name and split
+    sheet: Path | None = None
+
+
+def check_data(data: DataOptions, sheet: Path, stride: int) -> Findings:
+    dataset = examine(data)
+    findings = Findings(not dataset.faults, str(dataset), dataset.faults, dataset.notes)
+    splits = {name: split for name, split in dataset.splits.items() if split}
+    if "train" not in splits:
+        return findings
+    if max_side := suggested_max_side(splits["train"]):
+        findings.notes.append(f"`train` will shrink these large photos to --max-side {max_side}")
+    findings.notes += doubts(dataset, stride, max_side)
+    findings.images = {name: len(split) for name, split in splits.items()}
+    for label, name in enumerate(dataset.spec.classes):
+        pixels = {part: split.class_pixels[:, label] for part, split in splits.items()}
+        findings.classes[name] = {
+            part: {"images": int(np.count_nonzero(each)), "pixels": int(each.sum())}
+            for part, each in pixels.items()
+        }
+
+    inputs = (path for split in splits.values() for pair in split.pairs for path in pair.files)
+    check_output(sheet, (".png", ".jpg", ".jpeg"), *inputs)
+    training = splits["train"]
+    shown = (
+        (training.facts[place].pair.image.name, *training[place]) for place in _varied(training)
+    )
+    save_image(contact_sheet(shown, dataset.spec), sheet)
+    findings.sheet = sheet
+    return findings
+
+
+def _varied(split: Split) -> list[int]:
+    """Each class's largest showing, then an even spread."""
+    largest = split.class_pixels.argmax(axis=0)[split.class_pixels.any(axis=0)]
+    spread = np.linspace(0, len(split) - 1, SHEET_IMAGES).round().astype(int)
+    return list(dict.fromkeys([*largest.tolist(), *spread.tolist()]))[:SHEET_IMAGES]
