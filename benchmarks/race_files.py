@@ -13,6 +13,7 @@ from onnxruntime import quantization
 
 from benchmarks.cpu_peers import normalised, onnxruntime_script
 from fcnkit.export.convert import Converter
+from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.models.weights import weights_hash
@@ -45,7 +46,7 @@ def prepare(folder: Path, checkpoint: Checkpoint, calibration: list[Path]) -> No
         return
     shutil.rmtree(folder, ignore_errors=True)
     checkpoint.save(folder / "model.pt")
-    converter = Converter(checkpoint.model, checkpoint.spec)
+    converter = Converter(ModuleSource(checkpoint.model, checkpoint.spec))
     converter.in_float().save(folder / "fcnkit-fp32.onnx")
     converter.in_float(raw=True).save(folder / "fp32-stock.onnx")
     converter.in_int8(calibration, "cpu").save(folder / "fcnkit-int8.onnx")

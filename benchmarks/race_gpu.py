@@ -15,6 +15,7 @@ from benchmarks import gpu_peers
 from benchmarks.weights import checkpoint_for
 from fcnkit import Segmenter
 from fcnkit.export.convert import Converter
+from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.measure.parity import Case, mosaics
 from fcnkit.models import Architecture
@@ -40,7 +41,7 @@ def race_gpu(engine_names: list[str]) -> bool:
     whole = True
     for architecture in MODELS:
         checkpoint, weights = checkpoint_for(architecture)
-        converter = Converter(checkpoint.model, checkpoint.spec)
+        converter = Converter(ModuleSource(checkpoint.model, checkpoint.spec))
         model, raw = (at_precision(converter.in_float(raw=raw), "fp16") for raw in (False, True))
         engines = [open_engine(model, name, EngineOptions()) for name in engine_names]
         pytorch = cache(partial(gpu_peers.compiled_pytorch, checkpoint))
@@ -97,7 +98,10 @@ def _race(
 
 def _engine_alone(engine: GpuEngine, size: Size) -> None:
     """The network's CUDA graph, back to back, with no copy at all."""
-    graph, compute = engine.pipeline.launcher.graphs[mask_shapes(1, size)], engine.pipeline.compute
+    graph, compute = (
+        engine.pipeline.launcher.graphs[mask_shapes(1, size, engine.spec)],
+        engine.pipeline.compute,
+    )
     for _ in range(BURST):
         compute.replay(graph)
     compute.wait()

@@ -11,6 +11,7 @@ from benchmarks.cpu_peers import onnxruntime_script
 from benchmarks.weights import checkpoint_for
 from fcnkit import Segmenter
 from fcnkit.export.convert import Converter
+from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture
@@ -25,7 +26,7 @@ PHOTO_COUNT = 12
 
 def race_model(architecture: Architecture, photos: list[Pixels], rounds: int) -> str:
     checkpoint, weights = checkpoint_for(architecture)
-    converter = Converter(checkpoint.model, checkpoint.spec)
+    converter = Converter(ModuleSource(checkpoint.model, checkpoint.spec))
     script = onnxruntime_script(converter.in_float(raw=True).onnx.SerializeToString(), "stock")
     ours = Segmenter(CpuEngine(converter.in_float()))
     agreement = np.mean(script(photos[0][None]) == ours(photos[0]).mask)

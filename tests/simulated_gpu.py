@@ -154,7 +154,10 @@ class SimulatedExecutor:
             feed = {"image": at_address(image, shapes.input, shapes.dtype)}
             if shapes.dtype is np.uint8:
                 feed[CHANNEL_ORDER] = at_address(channel_order, (3,), np.int32)
-            at_address(output, shapes.output, shapes.dtype)[:] = session.run(None, feed)[0]
+            first, *others = session.run(None, feed)
+            at_address(output, shapes.output, shapes.dtype)[:] = first
+            for extra in others:
+                at_address(output + shapes.extra_offset, shapes.extra_shape, np.float32)[:] = extra
 
         self._stream.gpu.api.enqueue(self._stream.handle, work)
 

@@ -19,6 +19,7 @@ from fcnkit.export import export
 from fcnkit.export.calibration import Observed, Samples, pieces
 from fcnkit.export.convert import Converter
 from fcnkit.export.passes import qdq
+from fcnkit.export.sources.module import ModuleSource
 from fcnkit.models import Checkpoint
 from fcnkit.runtime.engines.cpu import CpuEngine
 from fcnkit.runtime.graph.edit import attributes, constant_value
@@ -38,7 +39,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def converter(checkpoint):
     loaded = Checkpoint.load(checkpoint)
-    return Converter(loaded.model, loaded.spec)
+    return Converter(ModuleSource(loaded.model, loaded.spec))
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +164,9 @@ def test_the_cpu_form_is_right_without_vnni(tmp_path, monkeypatch):
     nn.init.constant_(network[1].weight, 1 / 16)
     network[1].weight.data[0], network[1].bias.data = 0, torch.tensor([0.8, 0])
     Image.new("RGB", (32, 32), "white").save(tmp_path / "white.png")
-    converter = Converter(network, ModelSpec(["dark", "bright"], mean=[0] * 3, std=[1] * 3))
+    converter = Converter(
+        ModuleSource(network, ModelSpec(["dark", "bright"], mean=[0] * 3, std=[1] * 3))
+    )
     converter.in_int8([tmp_path / "white.png"], "cpu").save(tmp_path / "ours.onnx")
     monkeypatch.setattr(qdq, "CPU_WEIGHT_LIMIT", 127)
     converter.in_int8([tmp_path / "white.png"], "cpu").save(tmp_path / "control.onnx")

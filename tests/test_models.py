@@ -8,6 +8,7 @@ import torch
 from onnx import TensorProto, checker, shape_inference
 
 from fcnkit.export.convert import Converter
+from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.parity import CASES, compare, mosaics
 from fcnkit.models import FCN, Architecture
 from fcnkit.models.fcn import ARCHITECTURES
@@ -26,7 +27,7 @@ from tests.helpers import lively_checkpoint
 def forms(request):
     """A network's checkpoint, its default graph and its raw graph."""
     checkpoint = lively_checkpoint(request.param)
-    converter = Converter(checkpoint.model, checkpoint.spec)
+    converter = Converter(ModuleSource(checkpoint.model, checkpoint.spec))
     return checkpoint, converter.in_float(), converter.in_float(raw=True)
 
 

@@ -10,6 +10,7 @@ from fcnkit import Segmenter
 from fcnkit.data.finding import photographs
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.convert import Converter
+from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
 from fcnkit.models import Checkpoint
 from fcnkit.models.fcn import ARCHITECTURES
@@ -44,7 +45,7 @@ def skip_without_cuda_in_torch():
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=str)
 def test_parity(name, architecture):
     checkpoint = lively_checkpoint(architecture)
-    model = Converter(checkpoint.model, checkpoint.spec).in_float()
+    model = Converter(ModuleSource(checkpoint.model, checkpoint.spec)).in_float()
     engines = [open_engine(model, name, EngineOptions(precision=p)) for p in ("fp32", "fp16")]
     batches = mosaics(model.probes, [*CASES, *[MEDIUM] * 3])  # the last one is a CUDA graph
     reference = partial(numpy_scores, checkpoint.model, checkpoint.spec)
@@ -108,6 +109,6 @@ def test_int8_on_tensorrt(checkpoint, tmp_path):
     skip_without("trt")
     draw_shapes(tmp_path, {"train": 16}, Size(96, 128))
     loaded = Checkpoint.load(checkpoint)
-    model = Converter(loaded.model, loaded.spec).in_int8(photographs(tmp_path), "trt")
+    model = Converter(ModuleSource(loaded.model, loaded.spec)).in_int8(photographs(tmp_path), "trt")
     with open_engine(model, "trt", EngineOptions(check_probes=False)) as engine:
         assert engine.probe(model.probes).faults == []

@@ -11,6 +11,7 @@ from PIL import Image
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.export.convert import Converter
+from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint
 from fcnkit.runtime.sizes import Size
@@ -124,7 +125,10 @@ def test_the_most_sensitive_layer_is_found(source):
     block.bn1.bias.data[0], block.conv2.weight.data[:, 0] = 1e5, 0  # ruins the range between them
     few = replace(split, pairs=split.pairs[:8])
     searcher = search.Search(checkpoint, few, None, "cpu", None, 192)
-    searcher._deadline, converter = np.inf, Converter(checkpoint.model, checkpoint.spec)
+    searcher._deadline, converter = (
+        np.inf,
+        Converter(ModuleSource(checkpoint.model, checkpoint.spec)),
+    )
     assert set(searcher._by_sensitivity(converter)[:2]) == set(converter.int8_layers()[8:10])
 
 

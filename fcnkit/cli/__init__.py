@@ -3,8 +3,11 @@
 Commands import their work when they run, so that `--help` is instant.
 """
 
+import atexit
+import gc
 import logging
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -47,6 +50,10 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is ours: collecting during imports and exit only costs time
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
+        warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")
     log, progress = logging.getLogger("fcnkit"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(progress)

@@ -15,10 +15,12 @@ from fcnkit.report.tables import table
 def verify(
     model: options.Model,
     reference: Annotated[
-        Path | None, Option(help="The checkpoint to compare with.  [default: the model's probes]")
+        Path | None, Option(help="What it was exported from.  [default: the model's probes]")
     ] = None,
     engine: options.Engine = "auto",
     images: Annotated[Path | None, Option(help="A folder of images to compare on too.")] = None,
+    builder: options.Builder = None,
+    arch: options.Arch = None,
     precision: options.Precision = None,
     device: options.Device = 0,
     json: options.Json = False,
@@ -27,11 +29,14 @@ def verify(
 
     Example: fcnkit verify fcn8s.onnx --reference fcn8s.pt
     """
+    from fcnkit.data.statement import Statement
     from fcnkit.runtime.engines.base import EngineOptions
     from fcnkit.workflows.verify import verify
 
     settings = EngineOptions(precision=precision, device=device)
-    verdict = verify(model, reference, engine, images, settings)
+    verdict = verify(
+        model, reference, engine, images, settings, Statement(builder=builder, arch=arch)
+    )
     (print_json if json else print_verdict)(verdict)
     raise Exit(0 if verdict.passed else 1)
 
@@ -82,7 +87,11 @@ def inspect(model: options.Model, json: options.Json = False) -> None:
     if json:
         print_json(facts)
         return
-    rows = [(key, _text(val)) for key, val in facts.items() if val is not None and key != "palette"]
+    rows = [
+        (key, _text(val))
+        for key, val in facts.items()
+        if val is not None and key not in ("palette", "held_out")
+    ]
     print(table(rows, text_columns=2))
 
 

@@ -16,3 +16,7 @@ Classes = Annotated[str | None, Option(help="A count, names with commas, or a cl
 Unlabelled = Annotated[
     Path | None, Option(help="A folder of images, or a video, with no masks, to learn from too.")
 ]
+Builder = Annotated[
+    str | None, Option("--from", help="FILE:FUNCTION that builds the network for foreign weights.")
+]
+Arch = Annotated[str | None, Option(help="fcn8s or fcn8s-at-once, where the weights cannot tell.")]

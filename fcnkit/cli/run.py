@@ -41,7 +41,7 @@ def bench(
     from fcnkit.runtime.sizes import Size
     from fcnkit.workflows.bench import Workload, bench
 
-    sizes = [Size.parse(text) for text in size or ["320x480"]]
+    sizes = [Size.parse(text) for text in size or []]
     workload = Workload(sizes=sizes, batch=batch, seconds=seconds, image=image)
     settings = EngineOptions(precision=precision, device=device, threads=threads)
     (print_json if json else print_timings)(bench(model, engine or ["auto"], settings, workload))
@@ -49,7 +49,12 @@ def bench(
 
 def predict(
     model: options.Model,
-    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Images, or folders of them.")],
+    inputs: Annotated[
+        list[str],
+        Argument(
+            metavar="INPUT...", help="Images, folders, videos, a camera's number or a stream URL."
+        ),
+    ],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the masks.")],
     engine: options.Engine = "auto",
     overlay: Annotated[
@@ -58,12 +63,18 @@ def predict(
     max_side: Annotated[
         int | None, Option(help="Shrink larger images to this; masks keep the image's size.")
     ] = None,
+    tile: Annotated[
+        int | None, Option(help="Cut larger images into tiles of this side.  [default: as needed]")
+    ] = None,
+    seconds: Annotated[
+        float | None, Option(min=0, help="Of each video.  [default: to its end, or Ctrl-C]")
+    ] = None,
     precision: options.Precision = None,
     device: options.Device = 0,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
-    """Write each image's mask, as a palette PNG of class ids.
+    """Write each image's mask, as a palette PNG of class ids, and each video's overlay.
 
     Example: fcnkit predict fcn8s.onnx photos -o masks --overlay
     """
@@ -71,12 +82,24 @@ def predict(
     from fcnkit.workflows.predict import predict
 
     settings = EngineOptions(precision=precision, device=device, threads=threads)
-    done = predict(model, inputs, output, engine, settings, overlay=overlay, max_side=max_side)
+    done = predict(
+        model,
+        inputs,
+        output,
+        engine,
+        settings,
+        overlay=overlay,
+        max_side=max_side,
+        tile=tile,
+        seconds=seconds,
+    )
     for failure in done.failed:
         print(f"error: {failure['error']}", file=sys.stderr)
     if json:
         print_json(done)
     else:
         total = len(done.results) + len(done.failed)
-        print(f"segmented {len(done.results)} of {total} on {done.engine}; masks are in {output}")
+        print(
+            f"segmented {len(done.results)} of {total} on {done.engine}; the results are in {output}"
+        )
     raise Exit(1 if done.failed else 0)

@@ -40,6 +40,10 @@ class Legend:
         return cls(len(names), tuple(names), tuple(ids) or None, tuple(colours) or None)
 
 
+def numbered_names(values: Sequence[int]) -> tuple[str, ...]:
+    return tuple(f"class{value}" if value else "background" for value in values)
+
+
 def plain_name(name: str) -> str:
     """Tools spell the same class `_background_`, `__background__` and `Background`."""
     return name.strip("_").casefold()

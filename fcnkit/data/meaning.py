@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fcnkit.data.legend import Legend, plain_name
+from fcnkit.data.legend import Legend, numbered_names, plain_name
 from fcnkit.data.masks import SNAP_REMEDY, colour_of
 from fcnkit.data.survey import Facts
 from fcnkit.data.values import UNLABELLED, Sighting, Values, read_values
@@ -171,7 +171,7 @@ def _new_spec(
             "number objects, export one value for each class instead"
         )
     in_order = list(ids) == list(range(len(ids)))
-    names = tuple(f"class{value}" if value else "background" for value in ids)
+    names = numbered_names(ids)
     if in_order and len(ids) == len(VOC_CLASSES) and (legend or voc_files):
         names = VOC_CLASSES
     palette = [seen.get(value, VOC_COLOURS[label]) for label, value in enumerate(ids)]

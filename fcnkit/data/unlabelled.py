@@ -100,7 +100,9 @@ def _pictures(
                 for frame in video.frames(SECONDS_A_FRAME):
                     pixels = np.ascontiguousarray(frame.pixels)
                     yield (
-                        cache_folder() / "frames" / f"{hashlib.sha256(pixels.data).hexdigest()}.jpg",
+                        cache_folder()
+                        / "frames"
+                        / f"{hashlib.sha256(pixels.data).hexdigest()}.jpg",
                         pixels,
                     )
             continue

@@ -37,6 +37,12 @@ class Frame(NamedTuple):
     time: Fraction  # in seconds
 
 
+class Format(NamedTuple):
+    rate: Fraction
+    stored_height: int  # before any rotation
+    pixel_shape: Fraction | None  # width over height
+
+
 def is_live(source: str) -> bool:
     """A camera (`0`, `/dev/video0`, or `video=NAME` on Windows) or a stream URL."""
     is_camera = source.startswith(("/dev/video", "video=")) or source.isdecimal()
@@ -68,16 +74,18 @@ class Video:
         if not self._container.streams.video:
             self.close()
             raise InputError(f"{self.name} holds no video; check the path")
-        self.stream = self._container.streams.video[0]
-        self.rate = Fraction(self.stream.average_rate or self.stream.guessed_rate or 25)
-        self.frame_count: int | None = self.stream.frames or None
+        self._stream = stream = self._container.streams.video[0]
+        rate = Fraction(stream.average_rate or stream.guessed_rate or 25)
+        self.format = Format(rate, stream.height, stream.sample_aspect_ratio)
+        self.frame_count: int | None = stream.frames or None
+        self.is_endless = self.is_live and not self._container.duration  # a URL may name a file
 
     def frames(self, every: float = 0) -> Iterator[Frame]:
         """At most one in `every` seconds. A cut-short file is an error, after its whole frames."""
-        time, due, packets = -1 / self.rate, Fraction(0), 0
+        time, due, packets = -1 / self.format.rate, Fraction(0), 0
         start: Any = None
         with self._translated_errors():
-            for packet in self._container.demux(self.stream):
+            for packet in self._container.demux(self._stream):
                 packets += packet.size > 0
                 if packet.is_corrupt and not self.is_live:
                     break
@@ -85,7 +93,7 @@ class Video:
                     stamp: Any = None if frame.pts is None else frame.pts * frame.time_base
                     start = stamp if start is None else start
                     is_in_order = stamp is not None and stamp - start > time
-                    time = stamp - start if is_in_order else time + 1 / self.rate
+                    time = stamp - start if is_in_order else time + 1 / self.format.rate
                     if time >= due:
                         due = time + Fraction(every)
                         pixels = frame.to_ndarray(format="rgb24")
@@ -107,12 +115,12 @@ class Video:
 
 
 @contextmanager
-def video_writer(path: Path, like: Video) -> Iterator[Callable[[Frame], None]]:
+def video_writer(path: Path, like: Format) -> Iterator[Callable[[Frame], None]]:
     """An H.264 file of upright frames, each at its own time. The first one sets the size."""
     av = require("av", extra="video", purpose="Writing video")
     with atomic_write(path) as file, av.open(file, "w", format="mp4") as container:
         stream: Any = container.add_stream(
-            "libx264", like.rate, {"preset": "veryfast", "crf": "20"}
+            "libx264", like.rate, {"preset": "superfast", "crf": "20"}
         )
         stream.time_base = stream.codec_context.time_base = _CLOCK
         duration = round(1 / like.rate / _CLOCK)
@@ -127,8 +135,8 @@ def video_writer(path: Path, like: Video) -> Iterator[Callable[[Frame], None]]:
                 stream.height, stream.width = size = frame.pixels.shape[:2]
                 stream.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
                 stream.codec_context.colorspace = 6  # BT.601, which FFmpeg converts RGB by
-                if shape := like.stream.sample_aspect_ratio:
-                    is_turned = size[0] != like.stream.height
+                if shape := like.pixel_shape:
+                    is_turned = size[0] != like.stored_height
                     stream.codec_context.sample_aspect_ratio = 1 / shape if is_turned else shape
             picture = av.VideoFrame.from_ndarray(frame.pixels, format="rgb24")
             picture.pts, picture.time_base = round(frame.time / _CLOCK), _CLOCK

@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fcnkit.data.statement import Statement
     from fcnkit.export.pipeline import Exported, export
 
-__all__ = ["Exported", "export"]
+__all__ = ["Exported", "Statement", "export"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use: the passes must stay usable with no torch installed."""
+    """Imported on first use, so that the passes can be imported alone."""
     if name not in __all__:
         raise AttributeError(f"module 'fcnkit.export' has no attribute {name!r}")
     from fcnkit.export import pipeline

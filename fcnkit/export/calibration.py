@@ -46,6 +46,9 @@ def pieces(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
     """Batches of one, read and shrunk as the runtime would."""
     for path in paths:
         image = read_image(path, spec.value_range)
+        if spec.fixed_size:
+            yield resize_image(image, Size(*spec.fixed_size))[None]
+            continue
         image = resize_image(image, Size(*image.shape[:2]).shrunk(spec.max_side))
         rows = np.array_split(image, -(-image.shape[0] // TILE))
         tiles = [tile for row in rows for tile in np.array_split(row, -(-row.shape[1] // TILE), 1)]

@@ -1,42 +1,46 @@
-"""Turning a module into each form of model file. Nothing here checks the result."""
+"""Turning an original into each form of model file. Nothing here checks the result."""
 
+import itertools
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from onnx import ModelProto
-from torch import nn
 
 from fcnkit.export.calibration import Observed, observe, pieces
 from fcnkit.export.passes.byte_input import take_bytes
+from fcnkit.export.passes.fixed_scales import fix_scales
 from fcnkit.export.passes.int8 import Int8Plan
 from fcnkit.export.passes.mask_output import give_mask
-from fcnkit.export.plain import plain_graph
-from fcnkit.export.probes import SIZE, make_probes
+from fcnkit.export.reach import measure_margin
+from fcnkit.export.sources.base import Source
 from fcnkit.measure.parity import answer_from
-from fcnkit.models.weights import weights_hash
-from fcnkit.runtime.errors import ModelError
 from fcnkit.runtime.graph.edit import IMAGE
 from fcnkit.runtime.graph.ranges import measure_peaks, ranges_record
+from fcnkit.runtime.images import Floats, Pixels, pad
 from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
 from fcnkit.runtime.ort import open_session, session_options
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.spec import ModelSpec
+from fcnkit.runtime.sizes import Size
+
+SENSITIVITY_IMAGES, SENSITIVITY_SIDE = 3, 256
 
 
 class Converter:
-    """Does the slow steps once, for an eval-mode module on the CPU."""
+    """Does the slow steps once."""
 
-    def __init__(self, module: nn.Module, spec: ModelSpec, name: str = "model.onnx") -> None:
-        _check_scores_shape(module, spec)
-        self._name = name
-        self._spec = replace(spec, head_input=None, weights_sha256=weights_hash(module))
-        self._plain = plain_graph(module, len(spec.classes))
-        self._probes = make_probes(module, spec)
+    def __init__(self, source: Source, name: str = "model.onnx", extra: str | None = None) -> None:
+        spec, self.source, self._name = source.spec, source, name
+        fixed = Size(*spec.fixed_size) if spec.fixed_size else None
+        self._plain = fix_scales(source.plain_graph(), fixed)
+        self._probes = source.probes()
+        margin = None if fixed else measure_margin(self._plain, spec, self._probes)
+        self._spec = replace(
+            spec, head_input=None, weights_sha256=source.weights_hash(), margin=margin, extra=extra
+        )
         self._observed: dict[tuple[object, ...], dict[str, Observed]] = {}
         self.notes: list[str] = []  # passes that declined, with their reasons
 
@@ -46,55 +50,74 @@ class Converter:
         model.records[RANGES_KEY] = ranges_record(model.onnx, measure_peaks(model))
         return model
 
-    def int8_layers(self) -> list[str]:
-        return list(Int8Plan(self._plain, "cpu").layers)
-
     def in_int8(
         self, images: Sequence[Path], target: str, keep_float: Collection[str] = ()
     ) -> ModelFile:
+        graph = self._quantised(images, target, keep_float)
+        probes = _answered_by(graph, self._probes)
+        return self._file(graph, probes, raw=False, precision="int8", target=target)
+
+    def int8_forms(self, images: Sequence[Path], target: str) -> Iterator[tuple[int, ModelFile]]:
+        """With none of its layers left in float, then the most sensitive 1, 2, 4, up to half."""
+        yield 0, self.in_int8(images, target)
+        layers, count = self.by_sensitivity(images, target), 1
+        while 2 * count <= len(layers):
+            yield count, self.in_int8(images, target, layers[:count])
+            count *= 2
+
+    def by_sensitivity(self, images: Sequence[Path], target: str) -> list[str]:
+        """First, the layer that changes the scores most when it alone is quantised."""
+        side = None if self._spec.fixed_size else SENSITIVITY_SIDE
+        some = pieces(images[:: -(-len(images) // SENSITIVITY_IMAGES)], self._spec)
+        samples = [each[0, :side, :side] for each in itertools.islice(some, SENSITIVITY_IMAGES)]
+        layers = Int8Plan(self._plain, target).layers
+        expected = _float_scores(take_bytes(self._plain, self._spec), samples)
+
+        def harm(layer: str) -> float:
+            found = _float_scores(self._quantised(images, target, layers.keys() - {layer}), samples)
+            return sum(np.square(a - b).mean() for a, b in zip(found, expected, strict=True))
+
+        return sorted(layers, key=harm, reverse=True)
+
+    def _quantised(
+        self, images: Sequence[Path], target: str, keep_float: Collection[str]
+    ) -> ModelProto:
         graph, key = take_bytes(self._plain, self._spec), (target, *images)
         if key not in self._observed:
             batches = pieces(images, self._spec)
             self._observed[key] = observe(graph, Int8Plan(graph, target).tensors, batches)
-        graph = Int8Plan(graph, target, keep_float).apply(self._observed[key])
-
-        probes = _answered_by(graph, self._probes, self._name)
-        return self._file(graph, probes, raw=False, precision="int8", target=target)
+        return Int8Plan(graph, target, keep_float).apply(self._observed[key])
 
     def _file(self, graph: ModelProto, probes: Probes, **form: Any) -> ModelFile:
         spec = replace(self._spec, **form)
         if not spec.raw:
-            graph, head_input, declined = give_mask(graph)
+            graph, head_input, declined = give_mask(graph, spec.extra)
             spec = replace(spec, head_input=head_input)
             self.notes = [f"the upsampling runs as written: {declined}"] if declined else []
         return ModelFile(self._name, graph, spec, {PROBES_KEY: json.dumps(probes.to_dict())})
 
 
-def _answered_by(graph: ModelProto, probes: Probes, name: str) -> Probes:
-    """The probes with an INT8 graph's own answers, computed in float.
+def _float_scores(graph: ModelProto, images: Sequence[Pixels]) -> list[Floats]:
+    """Each image's CxHxW scores; an INT8 graph is rounded as written, but computed in float."""
+    session = open_session(graph.SerializeToString(), "the model", session_options(integers=False))
+    return [
+        session.run(None, {IMAGE: pad(image[None])})[0][0, :, : image.shape[0], : image.shape[1]]
+        for image in images
+    ]
 
-    They lie outside the calibrated ranges, so PyTorch's answers no longer hold for them. Right
+
+def _answered_by(graph: ModelProto, probes: Probes) -> Probes:
+    """The probes with an INT8 graph's own answers.
+
+    They lie outside the calibrated ranges, so the original's answers no longer hold for them. Right
     engines differ too, as one value rounded the other way changes the rounding of all after it.
     Nudging a few pixels has the same effect, so it shows which leads are small enough to be ties.
     """
-    session = open_session(graph.SerializeToString(), name, session_options(integers=False))
     nudged = probes.images ^ (np.random.default_rng(0).random(probes.images.shape) < 1 / 16)
-    scores, others = (session.run(None, {IMAGE: each})[0] for each in (probes.images, nudged))
+    scores, others = np.split(np.stack(_float_scores(graph, [*probes.images, *nudged])), 2)
     answer, axes = answer_from(scores), (1, 2, 3)
     noise = np.abs(scores - others).max(axis=axes) / np.maximum(
         np.abs(scores).max(axis=axes), 1e-30
     )
     leads = answer.leads * (answer.leads > 2 * noise.max())  # two scores can each move that far
     return replace(probes, answer=replace(answer, leads=leads))
-
-
-def _check_scores_shape(module: nn.Module, spec: ModelSpec) -> None:
-    expected = (1, len(spec.classes), *SIZE)
-    with torch.no_grad():
-        scores = module(torch.zeros(1, 3, *SIZE))
-    found = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores).__name__
-    if found != expected:
-        raise ModelError(
-            f"the module gives {found} for one image of {SIZE}; with {len(spec.classes)} classes "
-            f"it must give one tensor of {expected}: wrap it, or correct the spec's classes"
-        )

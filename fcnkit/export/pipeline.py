@@ -1,20 +1,18 @@
 """The one export pipeline: plain graph, passes, check, and only then the file."""
 
-import copy
+import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-
-from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra that brings torch)
-
-from torch import nn
+from typing import TYPE_CHECKING
 
 from fcnkit.data.finding import photographs
+from fcnkit.data.statement import Statement
 from fcnkit.export.calibration import Samples, pieces
 from fcnkit.export.convert import Converter
-from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
-from fcnkit.models.reference import numpy_scores
+from fcnkit.export.sources.base import Source, open_source
+from fcnkit.measure.parity import CASES, MEDIUM, Case, compare, mosaics
 from fcnkit.runtime.engines.cpu import CpuEngine
 from fcnkit.runtime.errors import CheckFailedError, InputError, check_choice
 from fcnkit.runtime.files import PathLike, check_output
@@ -23,7 +21,10 @@ from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import onnxruntime
 from fcnkit.runtime.parity import Parity
-from fcnkit.runtime.spec import INT8_TARGETS, PRECISIONS, ModelSpec
+from fcnkit.runtime.spec import EXTRAS, INT8_TARGETS, PRECISIONS, ModelSpec
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,14 @@ class Exported:
     path: Path
     spec: ModelSpec
     parity: Parity
-    notes: list[str]  # passes that declined, with their reasons
+    notes: list[str]  # what was taken of a foreign file, and why any pass declined
 
     def __fspath__(self) -> str:
         return str(self.path)
 
 
 def export(
-    source: PathLike | nn.Module,
+    source: "PathLike | nn.Module",
     spec: ModelSpec | None = None,
     output: PathLike | None = None,
     *,
@@ -48,41 +49,78 @@ def export(
     calibrate: PathLike | None = None,
     target: str | None = None,
     raw: bool = False,
+    extra: str | None = None,
+    statement: Statement | None = None,
 ) -> Exported:
-    """Write a checkpoint, or a module with its spec, as ONNX that is checked against PyTorch.
+    """Write a model file, or a module with its spec, as ONNX that is checked against the original.
 
-    A module maps normalised NCHW images to scores of the same height and width; it is left as it
-    is. The default output lies beside the checkpoint, or is `model.onnx`. INT8 needs
-    `calibrate`, a folder of images, and is made for one `target`: "cpu", the default, or "trt".
+    A module maps normalised NCHW images to scores; it is left as it is. The default output lies
+    beside the file, or is `model.onnx`. INT8 needs `calibrate`, a folder of images, and is made for
+    one `target`: "cpu", the default, or "trt". `extra` adds the output "confidence" or "logits".
+    `statement` says what another program's file does not hold.
     """
     check_choice("the precision", precision, PRECISIONS)
+    if extra is not None:
+        check_choice("--with", extra, EXTRAS)
+    if extra and raw:
+        raise InputError("--raw gives the scores themselves; drop it, or --with")
     samples = _calibration_samples(precision, calibrate, target, raw)
     target = (target or "cpu") if samples else None
     onnxruntime()  # for the check; if it is missing, say so before the slow part
-    if isinstance(source, nn.Module) != isinstance(spec, ModelSpec):
+    if isinstance(source, str | os.PathLike) == isinstance(spec, ModelSpec):
         raise InputError(
             "export takes a checkpoint's path alone, or a module with a ModelSpec; "
             "name the file to write with output="
         )
-    if isinstance(source, nn.Module):
-        assert spec
-        module, origin = copy.deepcopy(source).cpu().float().eval(), Path("model.pt")
-    else:
-        checkpoint = Checkpoint.load(source)
-        module, spec, origin = checkpoint.model, checkpoint.spec, Path(source)
-    variant = (".raw" if raw else "") + ("" if precision == "fp32" else f".{precision}")
-    variant += f"-{target}" if target else ""
-    path = Path(output) if output else origin.with_name(f"{origin.stem}{variant}.onnx")
+    origin = Path(source if isinstance(source, str | os.PathLike) else "model.pt")
+    number_type = "" if precision == "fp32" else "-".join(filter(None, (precision, target)))
+    variants = filter(None, ("raw" if raw else extra, number_type))
+    path = Path(output) if output else default_output(origin, *variants)
     check_output(path, (".onnx",), origin)
+    original = (
+        _module_source(source, spec) if spec else open_source(origin, statement or Statement())
+    )
 
-    converter = Converter(module, spec, str(path))
+    converter, notes = Converter(original, str(path), extra), list(original.notes)
     if samples and target:
-        model = converter.in_int8(samples.calibration, target)
+        model, parity, count = _first_sound_int8(converter, samples, target)
+        notes += [f"the {count} most sensitive layers stay in float"] * (count > 0)
     else:
         model = at_precision(converter.in_float(raw=raw), precision)
-    parity = check(model, module, samples.held_out if samples else ())
+        parity = check(model, original)
     model.save(path)
-    return Exported(path, model.spec, parity, converter.notes)
+    return Exported(path, model.spec, parity, notes + converter.notes)
+
+
+def default_output(origin: Path, *variants: str) -> Path:
+    """`x.pth.tar` gives `x.onnx`, and someone else's `x.onnx` gives `x.fcnkit.onnx`."""
+    stem = re.sub(r"(?i)(\.pth?)?\.[^.]*$", "", origin.name) or "model"
+    variants = variants or ("fcnkit",) * (origin.suffix.lower() == ".onnx")
+    return origin.parent / ".".join([stem, *variants, "onnx"])
+
+
+def _module_source(module: object, spec: ModelSpec) -> Source:
+    from fcnkit.export.sources.module import ModuleSource
+
+    return ModuleSource.from_module(module, spec)
+
+
+def _first_sound_int8(
+    converter: Converter, samples: Samples, target: str
+) -> tuple[ModelFile, Parity, int]:
+    refusals = []
+    for count, model in converter.int8_forms(samples.calibration, target):
+        try:
+            return model, check(model, converter.source, samples.held_out), count
+        except CheckFailedError as error:
+            refusals.append(error)
+            if isinstance(error, _InconclusiveError):
+                break
+    raise refusals[0]
+
+
+class _InconclusiveError(CheckFailedError):
+    pass
 
 
 def _calibration_samples(
@@ -101,15 +139,16 @@ def _calibration_samples(
 
 
 _REMEDIES = {
-    "fp32": "the network must compute the same at every size, and without randomness",
+    "fp32": "the network must compute the same at every size, and without randomness: one that "
+    "keeps a size from its trace, or branches on it, works only at that size",
     "fp16": "export it in fp32",
-    "int8": "calibrate on more images like those that it will see, let `fcnkit tune` keep "
-    "sensitive layers in float, or export it in fp32",
+    "int8": "leaving up to half of its layers in float did not mend that: calibrate on more images "
+    "like those that it will see, or export it in fp32",
 }
 
 
-def check(model: ModelFile, module: nn.Module, held_out: Sequence[Path] = ()) -> Parity:
-    """The graph as any program would run it, and as the cpu engine does, against PyTorch.
+def check(model: ModelFile, original: Source, held_out: Sequence[Path] = ()) -> Parity:
+    """The graph as any program would run it, and as the cpu engine does, against the original.
 
     INT8 is judged on `held_out` images: it is faithful only on those like its calibration's.
     """
@@ -121,16 +160,19 @@ def check(model: ModelFile, module: nn.Module, held_out: Sequence[Path] = ()) ->
         engines.append(CpuEngine(model))
     batches: Iterable[Pixels] = pieces(held_out, model.spec)
     if precision != "int8":
-        batches = [model.probes.images, *mosaics(model.probes, [*CASES, MEDIUM])]
-    parities = compare(engines, partial(numpy_scores, module, model.spec), batches)
+        cases = [Case(2, model.probes.size)] if model.spec.fixed_size else [*CASES, MEDIUM]
+        batches = [model.probes.images, *mosaics(model.probes, cases)]
+    parities = compare(engines, original.scores, batches)
     if precision == "int8":
         parities.append(engines[-1].probe(model.probes))
     for parity in parities:
         if parity.faults:
-            remedy = _REMEDIES[precision]
+            kind, remedy = CheckFailedError, _REMEDIES[precision]
             if not parity.conclusive:
-                remedy = "a model that gives one class for any image needs more training"
-            raise CheckFailedError(
-                f"{model.name} was not written: {'; '.join(parity.faults)}; {remedy}"
-            )
+                kind, remedy = (
+                    _InconclusiveError,
+                    "a model that gives one class for any image needs more training",
+                )
+                remedy += ", or calibration images that show its classes" * (precision == "int8")
+            raise kind(f"{model.name} was not written: {'; '.join(parity.faults)}; {remedy}")
     return parities[0]

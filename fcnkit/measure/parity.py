@@ -65,4 +65,10 @@ def compare(
             parity.add(answer, engine.masks(images))
             if engine.spec.raw:
                 parity.add_scores(expected, engine.scores(images))
+            elif engine.spec.extra and engine.spec.precision != "int8":
+                found, wanted = engine.start(images[:1]).extra(), expected[:1]
+                largest = np.abs(wanted).max()  # a probability moves less than its score does
+                if engine.spec.extra == "confidence":
+                    wanted = 1 / np.exp(wanted - wanted.max(axis=1)).sum(axis=1, keepdims=True)
+                parity.add_scores(wanted, found, largest)
     return parities

@@ -27,9 +27,11 @@ class Backbone(nn.Module):
 
 
 class ResNet(Backbone):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, dilated: bool = False) -> None:
         super().__init__()
-        net = torchvision.models.get_model(name)
+        net = torchvision.models.get_model(
+            name, replace_stride_with_dilation=[False, dilated, dilated]
+        )
         self.conv1, self.bn1, self.relu, self.maxpool = net.conv1, net.bn1, net.relu, net.maxpool
         self.layer1, self.layer2 = net.layer1, net.layer2
         self.layer3, self.layer4 = net.layer3, net.layer4
@@ -120,6 +122,7 @@ BACKBONES = {
     "resnet18": Kind(partial(ResNet, "resnet18"), "timm/resnet18.tv_in1k"),
     "resnet34": Kind(partial(ResNet, "resnet34"), "timm/resnet34.tv_in1k"),
     "resnet50": Kind(partial(ResNet, "resnet50"), "timm/resnet50.tv_in1k"),
+    "resnet101": Kind(partial(ResNet, "resnet101"), "timm/resnet101.tv_in1k"),
     "mobilenetv3": Kind(MobileNetV3, "timm/mobilenetv3_large_100.ra_in1k"),
     "vgg16": Kind(VGG16, "timm/vgg16.tv_in1k"),
 }

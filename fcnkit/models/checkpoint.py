@@ -1,6 +1,7 @@
 """The `.pt` file: `{format, architecture, spec, state_dict}`, tensors and plain data only."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fcnkit.models.fcn import FCN, Architecture
+from fcnkit.data.statement import Statement
+from fcnkit.models.fcn import FCN, Architecture, Network
+from fcnkit.models.foreign import build_network
+from fcnkit.models.importers import recognise
 from fcnkit.models.weights import fill, read_tensors, write_tensors
 from fcnkit.runtime.errors import InputError, ModelError
 from fcnkit.runtime.files import PathLike
@@ -20,16 +24,26 @@ CHECKPOINT_FORMAT = 1
 
 @dataclass(frozen=True)
 class Checkpoint:
-    model: FCN
+    model: Network
     spec: ModelSpec
+    notes: Sequence[str] = ()  # for another program's file: what it was taken for
 
     @property
     def fcn(self) -> FCN:
+        assert isinstance(self.model, FCN), "only fcnkit's own networks are trained"
         return self.model
 
     @classmethod
-    def load(cls, path: PathLike) -> "Checkpoint":
-        stored = read_tensors(Path(path))
+    def load(cls, path: PathLike, statement: Statement | None = None) -> "Checkpoint":
+        """One of fcnkit's own, or one of the layouts that `importers` knows."""
+        stored, statement = read_tensors(Path(path)), statement or Statement()
+        if not (
+            isinstance(stored, dict)
+            and "format" in stored
+            and stored.keys() & {"architecture", "spec"}
+        ):
+            return cls._import(stored, Path(path), statement)
+        statement.refuse_for(path)
         check_format(stored, CHECKPOINT_FORMAT, path)
         spec = ModelSpec.from_dict(stored.get("spec"), path)
         try:
@@ -39,11 +53,21 @@ class Checkpoint:
                 f"{path} describes a network that this release lacks ({error}); upgrade fcnkit"
             ) from error
         with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
-            model = FCN(architecture, len(spec.classes))
+            model = build_network(architecture, len(spec.classes))
             if architecture.pruned:
                 _narrow(model, stored.get("state_dict"), path)
         fill(model, stored.get("state_dict"), path, "copy or train it again")
         return cls(model.eval(), spec)
+
+    @classmethod
+    def _import(cls, stored: Any, path: Path, statement: Statement) -> "Checkpoint":
+        found = recognise(stored, path, statement.arch)
+        spec, notes = statement.spec(found.class_count, found.normalisation)
+        with torch.random.fork_rng(devices=[]):
+            model = build_network(found.architecture, found.class_count)
+        remedy = f"it looks like {found.title}; if it is another network, build that with --from"
+        fill(model, found.tensors, path, remedy, found.theirs)
+        return cls(model.eval(), spec, [f"network: {found.title}", *notes])
 
     def save(self, path: PathLike) -> None:
         tensors = self.model.state_dict()
@@ -70,17 +94,20 @@ class Checkpoint:
         return backup
 
 
-def _narrow(model: FCN, tensors: Any, path: PathLike) -> None:
+def _narrow(model: Network, tensors: Any, path: PathLike) -> None:
     """Give each layer the width of its stored weight."""
     try:
         for name, layer in list(model.named_modules()):
             if isinstance(layer, nn.Conv2d):
                 outputs, inputs = tensors[f"{name}.weight"].shape[:2]
                 settings = {
-                    key: getattr(layer, key) for key in ("kernel_size", "stride", "padding")
+                    key: getattr(layer, key)
+                    for key in ("kernel_size", "stride", "padding", "dilation", "groups")
                 }
                 outputs = layer.out_channels if layer in model.score_layers else outputs
-                narrow = nn.Conv2d(inputs, outputs, **settings, bias=layer.bias is not None)
+                narrow = nn.Conv2d(
+                    inputs * layer.groups, outputs, **settings, bias=layer.bias is not None
+                )
                 model.set_submodule(name, narrow)
             elif isinstance(layer, nn.BatchNorm2d):
                 model.set_submodule(name, nn.BatchNorm2d(len(tensors[f"{name}.weight"])))
@@ -92,6 +119,6 @@ def _narrow(model: FCN, tensors: Any, path: PathLike) -> None:
         ) from error
 
 
-def load_model(path: PathLike) -> FCN:
+def load_model(path: PathLike) -> Network:
     """A checkpoint's network in eval mode: normalised NCHW in, logits out."""
     return Checkpoint.load(path).model

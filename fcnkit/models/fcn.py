@@ -9,6 +9,9 @@ from fcnkit.models.backbones import BACKBONES, Features
 from fcnkit.runtime.errors import check_choice
 
 SKIP_STRIDES = {"fcn32s": (), "fcn16s": (16,), "fcn8s": (16, 8)}
+# Other people's networks, which `foreign.py` builds. The paper's have so many skips.
+TORCHVISION_MODEL = "torchvision-fcn"
+PAPER_MODELS = {"paper-fcn32s": 0, "paper-fcn16s": 1, "paper-fcn8s": 2, "paper-fcn8s-at-once": 2}
 UPSAMPLINGS = ("bilinear", "learned")
 
 
@@ -17,16 +20,19 @@ class Architecture:
     model: str = "fcn8s"
     backbone: str = "resnet18"
     upsample: str = "bilinear"
+    upsample_bias: bool = False  # on a learned last upsampling, as the d2l tutorial has it
     pruned: bool = False  # layers are then as wide as the checkpoint's tensors say
 
     def __post_init__(self) -> None:
-        check_choice("the model", self.model, SKIP_STRIDES)
+        if self.model not in (TORCHVISION_MODEL, *PAPER_MODELS):
+            check_choice("the model", self.model, SKIP_STRIDES)
         check_choice("the backbone", self.backbone, BACKBONES)
         check_choice("the upsampling", self.upsample, UPSAMPLINGS)
 
     @property
     def stride(self) -> int:
-        """Of the finest scores."""
+        """Of the finest scores, in a network that fcnkit trains."""
+        check_choice("the model", self.model, SKIP_STRIDES)
         return min(SKIP_STRIDES[self.model], default=32)
 
     def __str__(self) -> str:
@@ -39,16 +45,35 @@ ARCHITECTURES = [
     for backbone in BACKBONES
     for model in SKIP_STRIDES
     for upsample in UPSAMPLINGS
-    if backbone in ("resnet18", "vgg16") or (model, upsample) == ("fcn8s", "bilinear")
+    if backbone in ("resnet18", "vgg16")
+    or ((model, upsample) == ("fcn8s", "bilinear") and backbone != "resnet101")
 ]
 
 
-class FCN(nn.Module):
+class Network(nn.Module):
     """Normalised NCHW images, sides a multiple of 32, to class scores of the same size."""
 
-    def __init__(self, architecture: Architecture, class_count: int) -> None:
+    upsample: nn.Module
+
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
+
+    @property
+    def score_layers(self) -> list[nn.Conv2d]:
+        raise NotImplementedError
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.upsample(self.backbone_and_scores(image)[1])
+
+    def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
+        """The backbone's features, and the scores before their last upsampling."""
+        raise NotImplementedError
+
+
+class FCN(Network):
+    def __init__(self, architecture: Architecture, class_count: int) -> None:
+        super().__init__(architecture)
         self.skip_strides = SKIP_STRIDES[architecture.model]
         self.backbone = BACKBONES[architecture.backbone].build()
         channels, hidden = self.backbone.channels, self.backbone.hidden_width
@@ -63,16 +88,14 @@ class FCN(nn.Module):
             _upsampling(class_count, 2, learned) for _ in self.skip_strides
         )
         self.upsample = _upsampling(class_count, architecture.stride, learned)
+        if learned and architecture.upsample_bias:
+            self.upsample.bias = nn.Parameter(torch.zeros(class_count))
 
     @property
     def score_layers(self) -> list[nn.Conv2d]:
         return [layer for layer in (self.score[-1], *self.skips) if isinstance(layer, nn.Conv2d)]
 
-    def forward(self, image: Tensor) -> Tensor:
-        return self.upsample(self.backbone_and_scores(image)[1])
-
     def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
-        """The backbone's features, and the scores before their last upsampling."""
         features = self.backbone(image)
         scores = self.score(features[32])
         for stride, skip, double in zip(self.skip_strides, self.skips, self.doublings, strict=True):

@@ -9,9 +9,10 @@ from fcnkit.runtime.spec import ModelSpec
 
 
 def standardise(images: Tensor, spec: ModelSpec) -> Tensor:
-    """NCHW values from 0 to 255, to what the network takes."""
+    """NCHW RGB values from 0 to 255, to what the network takes."""
     mean = torch.tensor(spec.mean, device=images.device).view(1, 3, 1, 1)
     std = torch.tensor(spec.std, device=images.device).view(1, 3, 1, 1)
+    images = images.flip(1) if spec.channels == "bgr" else images
     return (images / 255 - mean) / std
 
 
@@ -19,7 +20,7 @@ def standardise(images: Tensor, spec: ModelSpec) -> Tensor:
 def full_size_scores(module: nn.Module, spec: ModelSpec, images: Pixels) -> Tensor:
     """NxHxWx3 RGB bytes to NxCxHxW scores, on the module's device."""
     height, width = images.shape[1:3]
-    device = next(module.parameters()).device
+    device = next(module.parameters(), torch.empty(0)).device
     batch = torch.from_numpy(images.copy()).to(device).permute(0, 3, 1, 2).float()
     padding = (0, -width % spec.size_multiple, 0, -height % spec.size_multiple)
     batch = functional.pad(batch, padding, mode="replicate")

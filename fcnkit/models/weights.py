@@ -2,7 +2,9 @@
 
 import hashlib
 import io
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,49 @@ from fcnkit.runtime.errors import ModelError, SetupError, require
 from fcnkit.runtime.files import PathLike, write_bytes
 
 
+class _Ignored:
+    """Stands in for the harmless things that real checkpoints hold beside their weights."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+_HARMLESS = [
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *(f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
+    "numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace",
+    "datetime.datetime", "datetime.date", "datetime.timedelta", "builtins.range",
+    "builtins.frozenset", "torch.torch_version.TorchVersion",
+]  # fmt: skip
+
+
 def read_tensors(path: Path) -> Any:
     """The tensors and plain data in a `.safetensors` or `torch.save` file."""
     if not path.is_file():
         raise ModelError(f"{path} does not exist or is not a file; check the path")
     try:
-        if path.suffix == ".safetensors":
+        if path.suffix.lower() == ".safetensors":
             from safetensors.torch import load_file
 
             return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with (
+            torch.serialization.safe_globals([(_Ignored, name) for name in _HARMLESS]),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")  # of old pickle protocols and TorchScript
+            return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling damaged bytes can raise nearly anything
+        if named := re.search(r"GLOBAL ([\w.]+)|(TorchScript)", str(error)):
+            raise ModelError(
+                f"{path} holds code ({named[1] or named[2]}), as a whole pickled module does, and "
+                "fcnkit runs none from a file. If you trust it, save its weights alone:\n"
+                f"  model = torch.load({str(path)!r}, weights_only=False)\n"
+                "  torch.save(model.state_dict(), 'weights.pt')"
+            ) from error
         raise ModelError(
-            f"cannot read {path} ({type(error).__name__}): it is cut short, is no PyTorch file, "
-            "or holds code as well as tensors; copy or save it again"
+            f"cannot read {path} ({type(error).__name__}): it is cut short, or is no PyTorch file; "
+            "copy or save it again"
         ) from error
 
 
@@ -37,13 +68,38 @@ def write_tensors(stored: dict[str, Any], path: PathLike) -> None:
     write_bytes(path, buffer.getvalue())
 
 
-def fill(module: nn.Module, tensors: Mapping[str, Tensor], source: object, remedy: str) -> None:
-    """Load a state dict, accounting for every tensor on both sides."""
+def fill(
+    module: nn.Module,
+    tensors: Any,
+    source: object,
+    remedy: str,
+    theirs: Mapping[str, str] | None = None,
+) -> None:
+    """Load a state dict, accounting for every tensor on both sides.
+
+    `theirs` gives the file's own names for our layers, so that an error names what the user sees.
+    """
+
+    def shown(names: Sequence[str]) -> str:
+        for ours, its in (theirs or {}).items():
+            names = [
+                its + name[len(ours) :] if name.startswith(f"{ours}.") else name for name in names
+            ]
+        return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+
     try:
-        module.load_state_dict(tensors)
-    except (RuntimeError, TypeError, AttributeError) as error:
-        cause = " ".join(str(error).split())[:300]
+        # Without its metadata, a BatchNorm may lack its step count, which inference does not use.
+        missing, left_over = module.load_state_dict(dict(tensors), strict=False)
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        cause = " ".join(str(error).split()).partition(": ")[2][:300] or error
         raise ModelError(f"{source} does not fit the network ({cause}); {remedy}") from error
+    faults = [
+        f"it {fault} {shown(names)}"
+        for fault, names in (("lacks", missing), ("has the left-over", left_over))
+        if names
+    ]
+    if faults:
+        raise ModelError(f"{source} does not fit the network ({'; '.join(faults)}); {remedy}")
 
 
 def load_imagenet_weights(backbone: Backbone, name: str, file: Path | None) -> None:
@@ -59,7 +115,8 @@ def load_imagenet_weights(backbone: Backbone, name: str, file: Path | None) -> N
 
 def weights_hash(module: nn.Module) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(module.state_dict().items()):
+    tensors = {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor)}
+    for name, tensor in sorted(tensors.items()):
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import PathLike, atomic_write, find_files
@@ -18,7 +18,14 @@ from fcnkit.runtime.images import Levels, Pixels, as_rgb
 from fcnkit.runtime.sizes import Size
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+# With the first two loaded, Pillow need not load all its plug-ins to open either.
+_FORMATS = (
+    JpegImagePlugin.JpegImageFile.format,
+    PngImagePlugin.PngImageFile.format,
+    "TIFF",
+    "BMP",
+    "WEBP",
+)
 _BAND_PIXELS = 1 << 22  # converting a larger image whole would hold four copies of it at once
 
 ImageSource = PathLike | bytes | Image.Image
@@ -128,7 +135,7 @@ def _has_16_bit_colour(image: Any) -> bool:
 
 
 def _low_bytes(source: ImageSource) -> Levels:
-    """Pillow keeps only the top byte of 16-bit colour; told the wrong byte order, it keeps the other."""
+    """Pillow keeps the top byte of 16-bit colour; told the wrong byte order, it keeps the other."""
     other = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
     image: Any
     with open_image(source) as image:

@@ -70,7 +70,7 @@ def pad(images: Pixels) -> Pixels:
 
 
 def own_rgb(images: Pixels, bgr: bool = False) -> Pixels:
-    """A packed copy. Channel by channel is several times faster for flipped, grey or turned views."""
+    """A packed copy. Channel by channel is far faster for flipped, grey or turned views."""
     if not bgr and images.strides[-2:] == (3, 1):
         return images.copy()
     packed = np.empty(images.shape, np.uint8)
@@ -88,6 +88,7 @@ def normalisation(spec: ModelSpec) -> tuple[Floats, Floats]:
 def normalise(images: Pixels, spec: ModelSpec) -> Floats:
     """NxHxWx3 bytes to the float NCHW input of a raw graph."""
     offset, scale = normalisation(spec)
+    images = images[..., ::-1] if spec.channels == "bgr" else images
     floats = np.ascontiguousarray(images.transpose(0, 3, 1, 2), dtype=np.float32)
     floats -= offset
     floats *= scale
@@ -97,7 +98,8 @@ def normalise(images: Pixels, spec: ModelSpec) -> Floats:
 def resize_image(image: Pixels, size: Size) -> Pixels:
     if size == image.shape[:2]:
         return image
-    return np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling.BILINEAR))
+    packed = Image.fromarray(image if image.flags.c_contiguous else own_rgb(image))
+    return np.asarray(packed.resize(size[::-1], Image.Resampling.BILINEAR))
 
 
 def resize_mask(mask: Pixels, size: Size) -> Pixels:

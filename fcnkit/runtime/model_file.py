@@ -29,25 +29,12 @@ class ModelFile:
 
     @classmethod
     def load(cls, path: PathLike) -> "ModelFile":
-        content = read_model_bytes(Path(path))
-        if content.startswith((b"PK\x03\x04", b"\x80\x02")):
-            raise ModelError(
-                f"{path} is a PyTorch checkpoint or another archive, not an ONNX model; "
-                f"`fcnkit export {path}` makes one from a checkpoint"
-            )
-        try:
-            model = ModelProto.FromString(content)
-        except DecodeError:
-            model = ModelProto()
-        if not model.graph.node:
-            raise ModelError(
-                f"{path} is cut short or is not an ONNX model; copy or export it again"
-            )
+        model = parse_model(path)
         records = {entry.key: entry.value for entry in model.metadata_props}
         if SPEC_KEY not in records:
             raise ModelError(
                 f"{path} has no fcnkit spec, so its classes and preprocessing are unknown; "
-                "use a whole file from `fcnkit export`"
+                f"`fcnkit export {path} -o ours.onnx` makes a file that has one"
             )
         spec = ModelSpec.from_dict(parse_json(records.pop(SPEC_KEY), path), path)
         _check_graph(model, spec, path)
@@ -68,6 +55,26 @@ class ModelFile:
         if PROBES_KEY not in self.records:
             raise ModelError(f"{self.name} has lost its probes; export it again")
         return Probes.from_dict(parse_json(self.records[PROBES_KEY], self.name), self.name)
+
+
+def parse_model(path: PathLike) -> ModelProto:
+    content = read_model_bytes(Path(path))
+    if content.startswith((b"PK\x03\x04", b"\x80\x02")):
+        raise ModelError(
+            f"{path} is a PyTorch checkpoint or another archive, not an ONNX model; "
+            f"`fcnkit export {path}` makes one from a checkpoint"
+        )
+    try:
+        model = ModelProto.FromString(content)
+    except DecodeError:
+        model = ModelProto()
+    if not model.graph.node:
+        raise ModelError(f"{path} is cut short or is not an ONNX model; copy or export it again")
+    return model
+
+
+def has_spec(model: ModelProto) -> bool:
+    return any(entry.key == SPEC_KEY for entry in model.metadata_props)
 
 
 def read_model_bytes(path: Path) -> bytes:
@@ -93,7 +100,12 @@ def _check_graph(model: ModelProto, spec: ModelSpec, path: PathLike) -> None:
         return [(value.name, value.type.tensor_type.elem_type) for value in values]
 
     element, output = (TensorProto.FLOAT, LOGITS) if spec.raw else (TensorProto.UINT8, MASK)
-    if ends([*model.graph.input, *model.graph.output]) != [(IMAGE, element), (output, element)]:
+    extra = [(spec.extra, TensorProto.FLOAT)] if spec.extra else []
+    if ends([*model.graph.input, *model.graph.output]) != [
+        (IMAGE, element),
+        (output, element),
+        *extra,
+    ]:
         raise ModelError(
             f"{path} does not take `{IMAGE}` and give `{output}` as its spec says; export it again"
         )

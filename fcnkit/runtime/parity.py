@@ -59,8 +59,8 @@ class Parity:
         self._clear_pixels += np.bincount(answer.masks[~tied], minlength=256)
         self.clear_differences += int(np.count_nonzero((answer.masks != masks) & ~tied))
 
-    def add_scores(self, reference: Floats, scores: Floats) -> None:
-        error = np.abs(scores - reference).max() / max(np.abs(reference).max(), 1e-30)
+    def add_scores(self, reference: Floats, scores: Floats, largest: float = 0) -> None:
+        error = np.abs(scores - reference).max() / max(np.abs(reference).max(), largest, 1e-30)
         self.score_error = max(self.score_error or 0.0, float(np.nan_to_num(error, nan=1.0)))
 
     @property

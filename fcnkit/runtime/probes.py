@@ -14,7 +14,7 @@ from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.parity import Answer
 from fcnkit.runtime.sizes import Size
 
-_MAX_STORED_PIXELS = 1 << 22
+_MAX_STORED_PIXELS = 1 << 26  # a graph of fixed size has probes of that size
 _STEPS_PER_HALVING = 8  # a lead is stored as one byte on a logarithmic scale
 
 

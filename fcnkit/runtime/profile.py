@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.sizes import GRID, Size
+from fcnkit.runtime.sizes import GRID, Size, SizeLike
+from fcnkit.runtime.spec import ModelSpec
 
 DEFAULT_MIN, DEFAULT_OPT, DEFAULT_MAX = Size(GRID, GRID), Size(736, 1280), Size(1920, 1920)
 MAX_BATCH = 256
-
-SizeLike = str | tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,12 @@ class Profile:
         heights, widths = zip(*sizes, strict=True)
         return cls.of((min(heights), min(widths)), sizes[0], (max(heights), max(widths)), max_batch)
 
+    def within(self, spec: ModelSpec) -> "Profile":
+        """Narrowed to what a graph of fixed size or batch can run."""
+        fixed = Size(*spec.fixed_size).padded() if spec.fixed_size else None
+        low, best, high = (fixed or size for size in (self.min_size, self.opt_size, self.max_size))
+        return Profile(low, best, high, 1 if spec.fixed_batch else self.max_batch)
+
     def takes(self, size: Size) -> bool:
         sides = zip(self.min_size, size.padded(), self.max_size, strict=True)
         return all(low <= side <= high for low, side, high in sides)
@@ -79,8 +84,4 @@ class Profile:
 
 
 def _padded(size: SizeLike | None) -> Size | None:
-    if size is None:
-        return None
-    return Size.parse(
-        "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
-    ).padded()
+    return None if size is None else Size.of(size).padded()

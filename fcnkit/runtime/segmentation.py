@@ -1,24 +1,27 @@
 """Segmentation: one image's mask, and the usual things to do with it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from fcnkit.runtime.engines.base import Run
-from fcnkit.runtime.errors import InputError
+from fcnkit.runtime.errors import InputError, check_choice
 from fcnkit.runtime.files import PathLike, check_output
 from fcnkit.runtime.image_files import save_image
-from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.spec import ModelSpec
 from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 if TYPE_CHECKING:
     from fcnkit.runtime.gpu.arrays import DeviceArray
 
+_BAND_PIXELS = 1 << 15  # which stay in the cache
 PREDICTED = "model-labelled by fcnkit"  # in a saved mask, which tells it from one that is not
 
 
@@ -42,6 +45,27 @@ class Segmentation:
         """The mask in GPU memory, for `torch.from_dlpack`, `cupy.asarray` and the like."""
         return self._run.device_mask()
 
+    @cached_property
+    def confidence(self) -> Floats:
+        """HxW float32: the winning class's probability."""
+        if not self.spec.extra:
+            raise InputError("this model gives only masks; export it with --with confidence")
+        if self.spec.extra == "confidence":
+            return np.ascontiguousarray(self._run.extra()[0, 0])
+        return 1 / np.exp(self.logits - self.logits.max(axis=0)).sum(axis=0)
+
+    @cached_property
+    def logits(self) -> Floats:
+        """CxHxW float32 scores."""
+        if self.spec.extra != "logits":
+            raise InputError("this model gives no scores; export it with --with logits")
+        return np.ascontiguousarray(self._run.extra()[0])
+
+    def mask_of(self, name: str) -> NDArray[np.bool_]:
+        """HxW: True where the class of that name is."""
+        check_choice("the class", name, self.spec.classes)
+        return self.mask == self.spec.classes.index(name)
+
     @property
     def areas(self) -> dict[str, float]:
         """Each class's share of the image, 0 for those that are absent."""
@@ -52,14 +76,21 @@ class Segmentation:
 
     def colorize(self) -> Pixels:
         """HxWx3 RGB, through the palette."""
-        return np.array(self._colours())
+        return np.array(self.spec.palette, np.uint8).take(self.mask, axis=0, mode="clip")
 
     def overlay(self, opacity: float = 0.5) -> Pixels:
         """HxWx3 RGB: the class colours over the image as it was when it was segmented."""
         if not 0 <= opacity <= 1:
             raise InputError(f"the opacity is {opacity}; it must be 0 to 1")
-        image = Image.fromarray(self._run.images()[0])
-        return np.array(Image.blend(image, self._colours(), opacity))
+        share, image, mask = round(256 * opacity), self._run.images()[0], self.mask
+        tints = np.array(self.spec.palette, np.uint16) * np.uint16(share) + np.uint16(128)
+        result, step = np.empty(image.shape, np.uint8), max(_BAND_PIXELS // mask.shape[1], 1)
+        for top in range(0, len(mask), step):
+            rows = slice(top, top + step)
+            mixed = tints.take(mask[rows], axis=0, mode="clip")
+            mixed += np.multiply(image[rows], 256 - share, dtype=np.uint16)
+            result[rows] = np.right_shift(mixed, 8, out=mixed)
+        return result
 
     def save(self, path: PathLike) -> None:
         """Write a palette PNG whose pixel values are the class ids."""
@@ -67,9 +98,6 @@ class Segmentation:
         notes = PngInfo()
         notes.add_text("Comment", PREDICTED)
         save_image(palette_image(self.mask, self.spec.palette), path, pnginfo=notes)
-
-    def _colours(self) -> Image.Image:
-        return palette_image(self.mask, self.spec.palette).convert("RGB")
 
 
 def palette_image(mask: Pixels, palette: Sequence[Colour]) -> Image.Image:

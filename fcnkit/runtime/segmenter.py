@@ -1,27 +1,32 @@
 """Segmenter: image in, mask out."""
 
 import os
+import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from fcnkit.runtime.engines.base import Engine, EngineOptions, Run
+from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, EngineOptions, Run
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.errors import InputError, check_choice
 from fcnkit.runtime.files import PathLike
+from fcnkit.runtime.fitting import Fitter
 from fcnkit.runtime.gpu.arrays import is_on_gpu
 from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import Pixels, as_rgb, own_rgb, resize_image, resize_mask
-from fcnkit.runtime.profile import Profile, SizeLike
+from fcnkit.runtime.images import Pixels, as_rgb
+from fcnkit.runtime.latest import LatestFrames
+from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.segmentation import Segmentation
-from fcnkit.runtime.sizes import Size, check_max_side
-from fcnkit.runtime.spec import ModelSpec
+from fcnkit.runtime.sizes import Size, SizeLike, check_max_side
+from fcnkit.runtime.spec import CHANNEL_ORDERS, ModelSpec
 
-CHANNEL_ORDERS = ("rgb", "bgr")
+WARM_UP_FRAMES = 4  # enough for a GPU engine to capture its graph
+_FILES = (str, os.PathLike, bytes, Image.Image)
 
 
 class Segmenter:
@@ -34,6 +39,7 @@ class Segmenter:
     threads: for the `cpu` engine; by default, the cores that this process may use.
     channels: the order of arrays' channels, "bgr" for OpenCV. Files and PIL images state their own.
     max_side: shrink larger images to this before running; the mask still has the image's size.
+    tile: cut larger images into overlapping tiles of this side; by default only very large ones.
     min_size, opt_size, max_size: the sizes that a `trt` engine is built for, as (height, width).
     """
 
@@ -47,6 +53,7 @@ class Segmenter:
         threads: int | None = None,
         channels: str = "rgb",
         max_side: int | None = None,
+        tile: int | None = None,
         min_size: SizeLike | None = None,
         opt_size: SizeLike | None = None,
         max_size: SizeLike | None = None,
@@ -61,7 +68,8 @@ class Segmenter:
             )
             model = open_engine(model, engine, options)
         self._engine, self._channels = model, channels
-        self._max_side = max_side or model.spec.max_side
+        self._fitter = Fitter(model, max_side, tile)
+        self._readers: weakref.WeakSet[LatestFrames] = weakref.WeakSet()
 
     @property
     def spec(self) -> ModelSpec:
@@ -78,33 +86,41 @@ class Segmenter:
         run.wait()
         return result
 
+    def batch(self, images: Iterable[Any], *, channels: str | None = None) -> list[Segmentation]:
+        """What one call for each image gives, whatever their sizes, but sooner."""
+        return list(self.stream(images, channels=channels))
+
     def stream(
-        self, frames: Iterable[Any], *, channels: str | None = None
-    ) -> Iterator[Segmentation]:
-        """Segment frames in order. It reads a few frames ahead, to keep the engine busy."""
-        if isinstance(frames, str | bytes | os.PathLike) or getattr(frames, "ndim", 4) != 4:
-            raise InputError("stream() takes many frames, and this is one; call segment(image)")
-        started: deque[tuple[Run, Segmentation]] = deque()
+        self, frames: Iterable[Any], *, channels: str | None = None, drop_stale: bool = False
+    ) -> Generator[Segmentation, None, None]:
+        """Segment frames in order. It reads a few frames ahead, to keep the engine busy.
 
-        def finish(leaving: int) -> Iterator[Segmentation]:
-            while len(started) > leaving:
-                run, result = started.popleft()
-                run.wait()
-                yield result
+        With `drop_stale`, a thread reads the source as fast as it comes, and each result is for
+        the newest frame; `result.index` shows the gaps.
+        """
+        is_one = isinstance(frames, _FILES) or getattr(frames, "ndim", 4) != 4
+        if is_one or not (isinstance(frames, Iterable) or hasattr(frames, "__getitem__")):
+            raise InputError(
+                f"the frames are a {type(frames).__name__}; pass a list or an iterator of images, "
+                "or call segment(image) for one"
+            )
+        if drop_stale:
+            return self._newest(iter(frames), channels)
+        return self._in_order(enumerate(frames), channels)
 
-        numbered = enumerate(frames)
-        while True:
-            try:
-                index, frame = next(numbered)
-                started.append(self._start(frame, channels, index, overlap=True))
-            except Exception as error:
-                yield from finish(leaving=0)  # the good frames before a bad one are not lost
-                if isinstance(error, StopIteration):
-                    return
-                raise
-            yield from finish(leaving=self._engine.runs_in_flight - 1)
+    def warm_up(self, size: SizeLike) -> None:
+        """Pay now what the first frames of this (height, width) would cost, in calls or a stream."""
+        frame = np.broadcast_to(np.uint8(128), Size.of(size))
+        for _ in range(WARM_UP_FRAMES if self._fitter.runs_whole(Size.of(size)) else 1):
+            self(frame)
+        self.batch(
+            [frame] * (self._engine.runs_in_flight if frame.size <= SIDE_BY_SIDE_PIXELS else 0)
+        )
 
     def close(self) -> None:
+        """Let runs under way finish, then free everything. Results stay valid."""
+        for reader in list(self._readers):
+            reader.close(InputError("this Segmenter is closed; open a new one"))
         self._engine.close()
 
     def __enter__(self) -> "Segmenter":
@@ -116,6 +132,38 @@ class Segmenter:
     def __repr__(self) -> str:
         return f"<Segmenter {self.engine}: {self._engine.description}, {self.spec.precision}>"
 
+    def _in_order(
+        self, numbered: Iterator[tuple[int, Any]], channels: str | None
+    ) -> Generator[Segmentation, None, None]:
+        started: deque[tuple[Run, Segmentation]] = deque()
+
+        def finish(leaving: int) -> Iterator[Segmentation]:
+            while len(started) > leaving:
+                run, result = started.popleft()
+                run.wait()
+                yield result
+
+        while True:
+            try:
+                index, frame = next(numbered)
+                started.append(self._start(frame, channels, index, overlap=True))
+            except Exception as error:
+                yield from finish(leaving=0)  # the good frames before a bad one are not lost
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            yield from finish(leaving=self._engine.runs_in_flight - 1)
+
+    def _newest(
+        self, frames: Iterator[Any], channels: str | None
+    ) -> Generator[Segmentation, None, None]:
+        with closing(LatestFrames(frames)) as reader:
+            self._readers.add(reader)
+            for index, frame in reader:
+                run, result = self._start(frame, channels, index, overlap=False)
+                run.wait()
+                yield result
+
     def _start(
         self, image: Any, channels: str | None, index: int, overlap: bool
     ) -> tuple[Run, Segmentation]:
@@ -123,53 +171,29 @@ class Segmenter:
             check_choice("channels", channels, CHANNEL_ORDERS)
         bgr = (channels or self._channels) == "bgr"
         if is_on_gpu(image):
-            run = self._engine.start_on_device(image, bgr, overlap, self._max_side)
+            run = self._engine.start_on_device(image, bgr, overlap, self._fitter.runs_whole)
         else:
-            run = self._start_on_host(*_host_pixels(image, bgr, self.spec.value_range), overlap)
+            pixels, bgr = _host_pixels(image, bgr, self.spec.value_range)
+            is_private = isinstance(image, _FILES)
+            run = self._fitter.start(pixels, bgr=bgr, overlap=overlap, is_private=is_private)
         source = Path(image) if isinstance(image, str | os.PathLike) else None
         return run, Segmentation(run, self.spec, index, source)
-
-    def _start_on_host(self, pixels: Pixels, bgr: bool, overlap: bool) -> Run:
-        size = Size(*pixels.shape[:2])
-        if size.shrunk(self._max_side) == size:
-            return self._engine.start(pixels[None], bgr=bgr, overlap=overlap)
-        rgb = own_rgb(pixels[None], bgr)
-        small = resize_image(rgb[0], size.shrunk(self._max_side))
-        return _EnlargedRun(self._engine.start(small[None], overlap=overlap), rgb)
-
-
-class _EnlargedRun(Run):
-    """The run of a shrunk image, with its mask brought back to the image's size."""
-
-    def __init__(self, small: Run, images: Pixels) -> None:
-        self._small: Run | None = small
-        self._images = images
-
-    def wait(self) -> None:
-        if self._small:
-            size = Size(*self._images.shape[1:3])
-            self._masks, self._small = resize_mask(self._small.masks()[0], size)[None], None
-
-    def masks(self) -> Pixels:
-        self.wait()
-        return self._masks
-
-    def images(self) -> Pixels:
-        return self._images
 
 
 def _host_pixels(image: Any, bgr: bool, value_range: tuple[int, int] | None) -> tuple[Pixels, bool]:
     """An HxWx3 array, and whether its channels are BGR."""
     if isinstance(image, bytearray | memoryview):
         image = bytes(image)
-    if isinstance(image, str | os.PathLike | bytes | Image.Image):
+    if isinstance(image, _FILES):
         return read_image(image, value_range), False
-    if not hasattr(image, "__array__"):
+    try:
+        array = np.asarray(image.__array__())
+    except (AttributeError, TypeError, RuntimeError) as error:
         raise InputError(
             f"the image is a {type(image).__name__}; pass a path, bytes, a PIL image or a uint8 "
             "array (OpenCV gives None for a frame that it could not read)"
-        )
-    pixels = as_rgb(np.asarray(image), value_range)
+        ) from error
+    pixels = as_rgb(array, value_range)
     if pixels.strides[2] < 0:  # `frame[..., ::-1]`: undo the view, which is slow to copy
         return pixels[..., ::-1], not bgr
     return pixels, bgr

@@ -6,7 +6,10 @@ from typing import NamedTuple
 from fcnkit.runtime.errors import InputError
 
 GRID = 32
-MAX_PIXELS = 8192 * 8192  # an image runs whole; past this, activations need tens of gigabytes
+MAX_PIXELS = 8192 * 8192  # in one run; past this, activations need tens of gigabytes
+MAX_IMAGE_PIXELS = 1 << 31  # in an image that is tiled or shrunk
+
+SizeLike = str | tuple[int, int]
 
 
 def round_up(length: int) -> int:
@@ -26,6 +29,10 @@ class Size(NamedTuple):
                 f"for 1 to {MAX_PIXELS:,} pixels"
             )
         return cls(int(match[1]), int(match[2]))
+
+    @classmethod
+    def of(cls, size: SizeLike) -> "Size":
+        return cls.parse("x".join(map(str, size)) if isinstance(size, tuple | list) else str(size))
 
     def padded(self) -> "Size":
         return Size(round_up(self.height), round_up(self.width))
@@ -52,5 +59,5 @@ def check_run_size(batch: int, size: Size) -> None:
     if batch * round_up(size.height) * round_up(size.width) > MAX_PIXELS:
         raise InputError(
             f"the input is {batch} of {size.spelled_out()}, and one run takes at most "
-            f"{MAX_PIXELS:,} pixels; shrink it with max_side (--max-side), or cut it up"
+            f"{MAX_PIXELS:,} pixels; shrink it with max_side (--max-side), or tile it with tile (--tile)"
         )

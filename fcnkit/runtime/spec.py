@@ -4,18 +4,29 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from fcnkit.runtime.errors import InputError, ModelError, check_choice
-from fcnkit.runtime.sizes import GRID, check_max_side
+from fcnkit.runtime.sizes import GRID, Size, check_max_side
 from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 SPEC_FORMAT = 1
 MAX_CLASSES = 255
 PRECISIONS = ("fp32", "fp16", "int8")
+CHANNEL_ORDERS = ("rgb", "bgr")
+EXTRAS = ("confidence", "logits")
 INT8_TARGETS = ("cpu", "trt")
 # A stored spec may lack the other fields, for which the defaults are safe.
 _REQUIRED = ("classes", "mean", "std", "max_side", "precision", "raw")
+
+
+class Normalisation(NamedTuple):
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    channels: str
+
+
+IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "rgb")
 
 
 @dataclass(frozen=True)
@@ -24,8 +35,8 @@ class ModelSpec:
 
     classes: Sequence[str]
     palette: Sequence[Colour] = ()
-    mean: Sequence[float] = (0.485, 0.456, 0.406)
-    std: Sequence[float] = (0.229, 0.224, 0.225)
+    mean: Sequence[float] = IMAGENET.mean
+    std: Sequence[float] = IMAGENET.std
     channels: str = "rgb"
     size_multiple: int = GRID
     max_side: int | None = None
@@ -39,6 +50,10 @@ class ModelSpec:
     value_range: tuple[int, int] | None = None
     held_out: Sequence[str] = ()
     trained_side: int | None = None
+    margin: int | None = None
+    fixed_size: tuple[int, int] | None = None
+    fixed_batch: bool = False
+    extra: str | None = None
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
@@ -53,7 +68,7 @@ class ModelSpec:
             raise InputError(f"size_multiple is {self.size_multiple!r}; it must be {GRID}")
         if not isinstance(self.raw, bool) or not isinstance(self.head_input, str | None):
             raise InputError("raw must be true or false, and head_input a tensor's name")
-        check_choice("channels", self.channels, ("rgb",))
+        check_choice("channels", self.channels, CHANNEL_ORDERS)
         check_choice("the precision", self.precision, PRECISIONS)
         if self.precision == "int8":
             check_choice("the target", self.target, INT8_TARGETS)
@@ -63,7 +78,18 @@ class ModelSpec:
             if not count == len(self.label_ids) == len(set(self.label_ids)):
                 raise InputError(f"label_ids must hold {count} different mask values")
         operator.index(self.ignore_index)
-        operator.index(self.trained_side or 0)
+        if (
+            operator.index(self.trained_side or 0) < 0
+            or operator.index(self.margin or 0) % GRID
+            or (self.margin or 0) < 0
+        ):
+            raise InputError(
+                f"trained_side and margin must be 0 or more, margin a multiple of {GRID}"
+            )
+        if self.fixed_size is not None:
+            object.__setattr__(self, "fixed_size", tuple(Size.of(self.fixed_size)))
+        if self.extra is not None:
+            check_choice("--with", self.extra, EXTRAS)
         if self.value_range is not None:
             low, high = map(operator.index, self.value_range)
             if not 0 <= low < high <= 65535:
@@ -73,6 +99,11 @@ class ModelSpec:
         frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
         for name, value in frozen.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def extra_planes(self) -> int:
+        """Of the float output beside the mask."""
+        return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]
 
     def fits(self, engine: str) -> bool:
         """TensorRT takes the `cpu` form of INT8 without an error, and gets it wrong."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from fcnkit.models import FCN
+from fcnkit.models import Network
 from fcnkit.models.reference import standardise
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
@@ -40,7 +40,7 @@ def endless_inputs(split: Examples, spec: ModelSpec, device: torch.device) -> It
             )
 
 
-def distil(student: FCN, teacher: FCN, batches: Iterator[Tensor], seconds: float) -> None:
+def distil(student: Network, teacher: Network, batches: Iterator[Tensor], seconds: float) -> None:
     """Match the teacher's scores and features for that long. BatchNorm keeps its statistics."""
     for model in (student, teacher):
         model.eval().to(memory_format=torch.channels_last)
@@ -62,7 +62,7 @@ def distil(student: FCN, teacher: FCN, batches: Iterator[Tensor], seconds: float
     student.zero_grad()
 
 
-def _mismatch(student: FCN, teacher: FCN, inputs: Tensor) -> Tensor:
+def _mismatch(student: Network, teacher: Network, inputs: Tensor) -> Tensor:
     with torch.no_grad():
         wanted_features, wanted_scores = teacher.backbone_and_scores(inputs)
     features, scores = student.backbone_and_scores(inputs)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fcnkit.models import FCN
+from fcnkit.models import Network
 from fcnkit.runtime.errors import require
 
 CHANNEL_STEP = 16  # integer kernels work on so many channels at once
@@ -22,7 +22,7 @@ def pruning_library() -> Any:
     return require("torch_pruning", extra="train", purpose="Pruning")
 
 
-def prune(model: FCN, keep: float, batches: Iterable[Tensor]) -> None:
+def prune(model: Network, keep: float, batches: Iterable[Tensor]) -> None:
     """In place, keep that share of each prunable layer's channels. Batches are network inputs."""
     library, device = pruning_library(), next(model.parameters()).device
     example = torch.zeros(1, 3, 64, 64, device=device)
@@ -35,7 +35,7 @@ def prune(model: FCN, keep: float, batches: Iterable[Tensor]) -> None:
     for conv in (layer for layer in model.modules() if isinstance(layer, nn.Conv2d)):
         tied = [dependency.target.module for dependency, _ in group(conv, [0])]
         others = {layer for layer in tied if isinstance(layer, nn.Conv2d)} - {conv}
-        if len(others) == 1 and conv not in model.score_layers:
+        if len(others) == 1 and conv.groups == 1 and conv not in model.score_layers:
             readers[conv] = others.pop()
 
     moments = _input_moments(model, list(readers.values()), batches)
@@ -48,7 +48,7 @@ def prune(model: FCN, keep: float, batches: Iterable[Tensor]) -> None:
 
 @torch.no_grad()
 def _input_moments(
-    model: FCN, layers: list[nn.Conv2d], batches: Iterable[Tensor]
+    model: Network, layers: list[nn.Conv2d], batches: Iterable[Tensor]
 ) -> dict[nn.Module, Tensor]:
     """For each layer, the sum of x x^T over its input's pixels."""
     moments: dict[nn.Module, Tensor] = {}

@@ -58,7 +58,7 @@ class Start:
 
 @torch.no_grad()
 def _carry_over(earlier: Checkpoint, model: FCN, spec: ModelSpec) -> None:
-    """The backbone whole, and the score and upsampling weights of each class that keeps its name."""
+    """The backbone whole, and the head's weights for each class that keeps its name."""
     source = earlier.fcn
     known = {plain_name(name): label for label, name in enumerate(earlier.spec.classes)}
     shared = {
@@ -78,10 +78,10 @@ def _carry_over(earlier: Checkpoint, model: FCN, spec: ModelSpec) -> None:
     pairs = zip(
         [model.upsample, *model.doublings], [source.upsample, *source.doublings], strict=False
     )
-    for ours, theirs in pairs:
-        is_learned = all(isinstance(each, torch.nn.ConvTranspose2d) for each in (ours, theirs))
-        if is_learned and ours.stride == theirs.stride:
-            ours.weight[new[:, None], new] = theirs.weight[old[:, None], old]
-            if ours.bias is not None and theirs.bias is not None:
-                ours.bias[new] = theirs.bias[old]
+    learned = torch.nn.ConvTranspose2d
+    for layer, its in pairs:
+        if isinstance(layer, learned) and isinstance(its, learned) and layer.stride == its.stride:
+            layer.weight[new[:, None], new] = its.weight[old[:, None], old]
+            if layer.bias is not None and its.bias is not None:
+                layer.bias[new] = its.bias[old]
     log.info("fine-tuning: %d of the %d classes keep their weights", len(shared), len(spec.classes))

@@ -30,12 +30,14 @@ from fcnkit.runtime.tensorrt.files import is_engine_file
 from fcnkit.runtime.voc import VOC_CLASSES
 from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
 
+USUAL_SIZE = Size(320, 480)
+
 log = logging.getLogger("fcnkit")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    sizes: Sequence[Size]
+    sizes: Sequence[Size] = ()  # none: the usual one, or the model's fixed size
     batch: int = 1
     seconds: float = 2.0  # for each row
     image: Path | None = None  # resized to each size; without it, a mosaic of the probes
@@ -60,6 +62,8 @@ def bench(
 def _time_model(
     path: Path, engines: Sequence[str], options: EngineOptions, workload: Workload
 ) -> list[dict[str, Any]]:
+    fixed = None if is_checkpoint(path) else read_exported(path).spec.fixed_size
+    workload = replace(workload, sizes=workload.sizes or [Size(*(fixed or USUAL_SIZE))])
     batches = _batches(path, workload)
     if not is_checkpoint(path) and (max_side := read_exported(path).spec.max_side):
         log.info("bench never shrinks, though this model runs at a longer side of %d", max_side)
@@ -141,12 +145,14 @@ def _newest_model() -> Path | None:
 
 def _untrained_model(folder: Path) -> Path:
     log.info("there is no .onnx in this folder, so timing an untrained fcn8s")
+    from fcnkit.models import FCN, Architecture, Checkpoint  # isort: skip  (it names the extra)
+
     from fcnkit.export.convert import Converter
-    from fcnkit.models import FCN, Architecture, Checkpoint
+    from fcnkit.export.sources.module import ModuleSource
 
     checkpoint = Checkpoint(FCN(Architecture(), len(VOC_CLASSES)).eval(), ModelSpec(VOC_CLASSES))
     checkpoint.save(folder / "fcn8s.pt")
-    model = Converter(checkpoint.model, checkpoint.spec, "fcn8s.onnx").in_float()
+    model = Converter(ModuleSource(checkpoint.model, checkpoint.spec), "fcn8s.onnx").in_float()
     model.save(folder / model.name)
     return folder / model.name
 

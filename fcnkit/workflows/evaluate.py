@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from fcnkit.data.dataset import read_dataset
+from fcnkit.data.finding import find_layout
 from fcnkit.data.options import DataOptions
 from fcnkit.measure.accuracy import Accuracy, Scores
 from fcnkit.report.page import write_report
@@ -29,7 +30,8 @@ def evaluate(
     report: Path | None = None,
 ) -> Accuracy:
     """`report` names an HTML page to write, or a picture: a grid of image, prediction and truth."""
-    with Segmenter(open_model(model, engine, options)) as segment:
+    images = [pair.image for pair in find_layout(data).splits.get(split_name, [])]
+    with Segmenter(open_model(model, engine, options, images)) as segment:
         dataset = read_dataset(data, [split_name], segment.spec)
         (split,) = dataset.splits.values()
         log.info("%s", "\nnote: ".join([str(dataset), *dataset.notes]))

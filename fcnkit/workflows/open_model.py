@@ -1,5 +1,6 @@
 """Opening any MODEL that the command line takes: `.onnx`, `.engine` or `.pt`."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +17,7 @@ from fcnkit.runtime.tensorrt.files import BuiltEngine, is_engine_file
 
 
 def is_checkpoint(path: Path) -> bool:
-    return path.suffix.lower() in (".pt", ".pth")
+    return path.suffix.lower() in (".pt", ".pth", ".tar", ".safetensors", ".ckpt", ".bin")
 
 
 def read_exported(path: Path) -> ModelFile | BuiltEngine:
@@ -30,13 +31,16 @@ def open_model(
     options: EngineOptions,
     images: Sequence[Path] = (),
     max_side: int | None = None,
+    *,
+    whole: bool = False,
 ) -> Engine:
-    """If a TensorRT engine gets built, it has room for `images`, shrunk as they will be."""
+    """If a TensorRT engine gets built, it has room for those `images` that will not be tiled."""
     if is_engine_file(path):
         return open_engine(path, engine, options)
     if not is_checkpoint(path):
         model = ModelFile.load(path)
-        options = with_room_for(images, options, engine, max_side or model.spec.max_side)
+        if whole or model.spec.margin is None:
+            options = with_room_for(images, options, engine, max_side or model.spec.max_side)
         return open_engine(model, engine, options)
     if engine not in ("auto", "pytorch") or options.precision not in (None, "fp32"):
         raise InputError(
@@ -47,6 +51,8 @@ def open_model(
     from fcnkit.models.engine import TorchEngine, best_device
 
     checkpoint = Checkpoint.load(path)
+    for note in checkpoint.notes:
+        logging.getLogger("fcnkit").info("%s", note)
     return TorchEngine(checkpoint.model.to(best_device(options.device)), checkpoint.spec)
 
 

@@ -1,22 +1,19 @@
-"""`predict`: write a mask, and perhaps an overlay, for each image."""
+"""`predict`: write a mask, and perhaps an overlay, for each image; an overlay for each video."""
 
-import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fcnkit.data.video import is_live, shown_name
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import check_output
-from fcnkit.runtime.image_files import find_images, open_image, save_image
-from fcnkit.runtime.segmentation import PREDICTED, Segmentation
+from fcnkit.runtime.image_files import save_image
+from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.segmenter import Segmenter
 from fcnkit.workflows.open_model import open_model
-
-MASK_SUFFIX, OVERLAY_SUFFIX = ".png", ".overlay.jpg"
+from fcnkit.workflows.predict_outputs import is_video, plan_outputs, recording_path
+from fcnkit.workflows.predict_video import predict_video
 
 
 @dataclass
@@ -25,44 +22,59 @@ class Predictions:
     results: list[dict[str, Any]] = field(default_factory=list)
     failed: list[dict[str, str]] = field(default_factory=list)
 
+    def fail(self, source: str, error: InputError) -> None:
+        cause = str(error) if source in str(error) else f"{source}: {error}"
+        self.failed.append({"input": source, "error": cause})
+
 
 def predict(
     model: Path,
-    inputs: Sequence[Path],
+    inputs: Sequence[str | Path],
     folder: Path,
     engine: str,
     options: EngineOptions,
     *,
     overlay: bool = False,
     max_side: int | None = None,
+    tile: int | None = None,
+    seconds: float | None = None,
 ) -> Predictions:
-    """A bad image is recorded and the rest are done; if all are bad, that is an error."""
-    stems = _output_stems(_gather(inputs, folder))
-    suffixes = [MASK_SUFFIX, OVERLAY_SUFFIX] if overlay else [MASK_SUFFIX]
-    outputs = {
-        image: [folder / f"{stem}{end}" for end in suffixes] for image, stem in stems.items()
-    }
-    _check_outputs(outputs)
+    """A bad input is recorded and the rest are done; if all are bad, that is an error."""
+    live = [each for each in map(str, inputs) if is_live(each)]
+    outputs = plan_outputs(
+        [Path(each) for each in inputs if str(each) not in live], folder, overlay
+    )
+    videos = {str(path): outputs.pop(path)[0] for path in list(outputs) if is_video(path)}
+    videos |= {source: recording_path(folder, number) for number, source in enumerate(live)}
     opened = open_model(model, engine, options, list(outputs), max_side)
-    with Segmenter(opened, max_side=max_side) as segment:
+    with opened, Segmenter(opened, max_side=max_side, tile=tile) as segment:
         done = Predictions(segment.engine)
         for image, result in _each_outcome(segment, list(outputs)):
             if isinstance(result, InputError):
-                cause = str(result) if str(image) in str(result) else f"{image}: {result}"
-                done.failed.append({"input": str(image), "error": cause})
-                continue
-            paths = outputs[image]
-            result.save(paths[0])
-            if overlay:
-                from fcnkit.report.pictures import overlay_with_legend  # fonts are slow to import
-
-                save_image(overlay_with_legend(result), paths[1])
-            written = dict(zip(("mask", "overlay"), map(str, paths), strict=False))
-            areas = {name: share for name, share in result.areas.items() if share}
-            done.results.append({"input": str(image), **written, "areas": areas})
+                done.fail(str(image), result)
+            else:
+                done.results.append({"input": str(image), **_written(result, outputs[image])})
+        for source, path in videos.items():
+            try:
+                done.results.append(predict_video(segment, source, path, seconds))
+            except InputError as error:
+                done.fail(shown_name(source), error)
     if not done.results:
         raise InputError("\n".join(failure["error"] for failure in done.failed[:10]))
     return done
+
+
+def _written(result: Segmentation, paths: list[Path]) -> dict[str, Any]:
+    result.save(paths[0])
+    if paths[1:]:
+        from fcnkit.report.pictures import overlay_with_legend  # fonts are slow to import
+
+        save_image(overlay_with_legend(result), paths[1])
+    record: dict[str, Any] = dict(zip(("mask", "overlay"), map(str, paths), strict=False))
+    record["areas"] = {name: share for name, share in result.areas.items() if share}
+    if result.spec.extra:
+        record["mean_confidence"] = float(result.confidence.mean())
+    return record
 
 
 def _each_outcome(
@@ -80,72 +92,3 @@ def _each_outcome(
         except InputError as error:
             yield images[done], error
             done += 1
-
-
-def _gather(inputs: Sequence[Path], output_folder: Path) -> dict[Path, Path]:
-    """Each image once, with its path below the input that named it."""
-    images: dict[str, tuple[Path, Path]] = {}
-    for source in inputs:
-        if not source.exists():
-            raise InputError(f"{source} does not exist; check the path")
-        found, root = ([source], source.parent)
-        if source.is_dir():
-            found, root = find_images(source), source
-            if source.resolve() in output_folder.resolve().parents:  # earlier results are no input
-                inner = source / output_folder.resolve().relative_to(source.resolve())
-                found = [image for image in found if inner not in image.parents]
-        if not found:
-            raise InputError(f"{source} holds no JPEG, PNG, TIFF, BMP or WebP file; check the path")
-        for image in found:
-            images.setdefault(os.path.abspath(image), (image, image.relative_to(root)))
-    if len({_folded(name) for _, name in images.values()}) < len(images):
-        shared = os.path.commonpath(list(images))  # a/x.jpg and b/x.jpg keep their folders
-        return {image: Path(whole).relative_to(shared) for whole, (image, _) in images.items()}
-    return dict(images.values())
-
-
-def _output_stems(names: dict[Path, Path]) -> dict[Path, Path]:
-    """Names without their extensions, except where only the extension tells two apart."""
-    counts = Counter(_folded(name.with_suffix("")) for name in names.values())
-    return {
-        image: name if counts[_folded(name.with_suffix(""))] > 1 else name.with_suffix("")
-        for image, name in names.items()
-    }
-
-
-def _check_outputs(outputs: dict[Path, list[Path]]) -> None:
-    inputs = {_identity(image) for image in outputs if image.exists()}
-    writers: dict[str, Path] = {}
-    for image, paths in outputs.items():
-        for path in paths:
-            if path.exists() and _identity(path) in inputs:
-                raise InputError(
-                    f"the output {path} would replace an input; give -o another folder"
-                )
-            if writers.setdefault(_folded(path), image) != image:
-                raise InputError(
-                    f"{writers[_folded(path)]} and {image} would both be written to {path}; "
-                    "rename one of them"
-                )
-            check_output(path, (path.suffix,))
-        if paths[0].exists() and not _is_prediction(paths[0]):
-            raise InputError(
-                f"{paths[0]} exists and is no earlier prediction, so it may be a true mask; "
-                "give -o another folder, or delete the file"
-            )
-
-
-def _is_prediction(path: Path) -> bool:
-    with suppress(InputError), open_image(path) as image:
-        return image.info.get("Comment") == PREDICTED
-    return False
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino
-
-
-def _folded(path: Path) -> str:
-    """Windows and macOS do not tell names apart by case."""
-    return str(path).casefold()

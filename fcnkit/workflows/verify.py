@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from fcnkit.data.finding import photographs
+from fcnkit.data.statement import Statement
+from fcnkit.export.sources.base import Source, open_source
 from fcnkit.measure.parity import CASES, LARGE, MEDIUM, Case, compare, mosaics
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.images import Pixels, resize_image
+from fcnkit.runtime.model_file import has_spec, parse_model
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.sizes import MAX_PIXELS
+from fcnkit.runtime.sizes import MAX_PIXELS, Size
 from fcnkit.runtime.spec import ModelSpec
 from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
 
@@ -33,7 +35,12 @@ class Verdict:
 
 
 def verify(
-    model: Path, reference: Path | None, engine: str, images: Path | None, options: EngineOptions
+    model: Path,
+    reference: Path | None,
+    engine: str,
+    images: Path | None,
+    options: EngineOptions,
+    statement: Statement | None = None,
 ) -> Verdict:
     if is_checkpoint(model):
         raise InputError(
@@ -47,9 +54,14 @@ def verify(
         raise InputError(f"{images} is not a folder with images in it; check the path")
     probes = read_exported(model).probes
     options = replace(options, check_probes=False)
-    with open_model(model, engine, options, photos, max_side=MAX_PIXELS) as running:
+    with open_model(model, engine, options, photos, max_side=MAX_PIXELS, whole=True) as running:
         if reference:
-            parity, inputs, faults = _against_checkpoint(running, probes, reference, photos)
+            parity, inputs, faults = _against(
+                _original(reference, running.spec, statement or Statement()),
+                running,
+                probes,
+                photos,
+            )
         else:
             parity, faults = running.probe(probes), []
             inputs = [f"{len(probes.images)} of {probes.size}"]
@@ -69,21 +81,32 @@ def verify(
     )
 
 
-def _against_checkpoint(
-    engine: Engine, probes: Probes, reference: Path, photos: list[Path]
+def _original(path: Path, exported: ModelSpec, statement: Statement) -> Source:
+    """Another program's file holds no classes or normalisation, so it takes the export's."""
+    is_foreign = statement.builder or (
+        path.suffix.lower() == ".onnx" and not has_spec(parse_model(path))
+    )
+    original = open_source(path, replace(statement, mean="imagenet") if is_foreign else statement)
+    if original.is_foreign and len(original.spec.classes) == len(exported.classes):
+        original.spec = exported
+    return original
+
+
+def _against(
+    original: Source, engine: Engine, probes: Probes, photos: list[Path]
 ) -> tuple[Parity, list[str], list[str]]:
-    from fcnkit.models import Checkpoint
-    from fcnkit.models.reference import numpy_scores
-    from fcnkit.models.weights import weights_hash
+    spec, answers = engine.spec, original.scores
+    faults = _spec_faults(spec, original.spec)
+    if spec.weights_sha256 != original.weights_hash():
+        faults.append("the model was exported from other weights than the reference's")
+    if len(spec.classes) != len(original.spec.classes):
+        return Parity(spec), [], faults
 
-    checkpoint = Checkpoint.load(reference)
-    faults = _spec_faults(engine.spec, checkpoint.spec)
-    if engine.spec.weights_sha256 != weights_hash(checkpoint.model):
-        faults.append(f"the model was exported from other weights than those in {reference}")
-    if len(engine.spec.classes) != len(checkpoint.spec.classes):
-        return Parity(engine.spec), [], faults
+    def pictures() -> Iterator[Pixels]:
+        for photo in photos:
+            image = read_image(photo, spec.value_range)
+            yield (resize_image(image, Size(*spec.fixed_size)) if spec.fixed_size else image)[None]
 
-    answers = partial(numpy_scores, checkpoint.model, checkpoint.spec)
     if engine.spec.precision == "int8":  # it is faithful only on images like its calibration's
         parity = engine.probe(probes)
         if not photos:
@@ -92,12 +115,14 @@ def _against_checkpoint(
         parity = compare(
             [engine],
             answers,
-            (read_image(photo, engine.spec.value_range)[None] for photo in photos),
+            pictures(),
         )[0]
         return parity, ["the probes", f"{len(photos)} of your images"], faults
 
     cases = [Case(len(probes.images), probes.size), *CASES, MEDIUM, LARGE]
-    if engine.profile:
+    if spec.fixed_size:
+        cases = cases[:1]
+    elif engine.profile:
         cases = [case for case in cases if engine.profile.takes(case.size)]
         bounds = (engine.profile.min_size, engine.profile.max_size)
         cases += [Case(1, size) for size in dict.fromkeys(bounds) if Case(1, size) not in cases]
@@ -106,7 +131,7 @@ def _against_checkpoint(
         if cases[0].size == probes.size:
             yield probes.images
         yield from mosaics(probes, cases)
-        yield from (read_image(photo, engine.spec.value_range)[None] for photo in photos)
+        yield from pictures()
 
     inputs = [f"{case.batch} of {case.size}" for case in cases]
     inputs += [f"{len(photos)} of your images"] if photos else []
@@ -117,6 +142,15 @@ def _spec_faults(exported: ModelSpec, trained: ModelSpec) -> list[str]:
     """Equal masks are not enough if they are named, coloured or fed differently."""
     return [
         f"the spec's {field} is not the checkpoint's"
-        for field in ("classes", "palette", "mean", "std", "max_side", "label_ids", "value_range")
+        for field in (
+            "classes",
+            "palette",
+            "mean",
+            "std",
+            "channels",
+            "max_side",
+            "label_ids",
+            "value_range",
+        )
         if getattr(exported, field) != getattr(trained, field)
     ]

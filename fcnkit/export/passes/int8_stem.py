@@ -25,6 +25,8 @@ from fcnkit.export.passes.qdq import (
 from fcnkit.runtime.graph.edit import END, IMAGE, Writer, attributes, constant_value, nodes_between
 from fcnkit.runtime.images import Floats
 
+_WIDEST_PADDING = 8  # the paper's networks pad by 100, where the wrong grey would show
+
 
 @dataclass(frozen=True)
 class ByteStem:
@@ -43,6 +45,8 @@ class ByteStem:
             return None
         offset, scale = (constant_value(model, node.input[1]) for node in front[2:])
         if offset is None or scale is None or attributes(conv).get("group", 1) != 1:
+            return None
+        if max(attributes(conv).get("pads", [0])) > _WIDEST_PADDING:
             return None
         return cls(conv, *conv_constants(model, conv), offset, scale)
 

@@ -33,9 +33,9 @@ class _UnknownUpsamplingError(Exception):
     pass
 
 
-def give_mask(model: ModelProto) -> MaskGraph:
+def give_mask(model: ModelProto, extra: str | None = None) -> MaskGraph:
     batch, classes, height, width = sides(model.graph.output[0])
-    last = next(node for node in model.graph.node if LOGITS in node.output)
+    last = _last_that_matters(model)
     try:
         head = _recognise(model, last, int(classes))
         graph, head_input, declined = write_head(head), head.scores, None
@@ -43,8 +43,26 @@ def give_mask(model: ModelProto) -> MaskGraph:
         graph, head_input, declined = Writer("head"), LOGITS, str(reason)
         graph.op("Cast", write_argmax(graph, LOGITS, axis=1), to=TensorProto.UINT8, output=MASK)
     mask = tensor_info(MASK, TensorProto.UINT8, [batch, height, width])
-    rewritten = assemble(model, [*model.graph.node, *graph.nodes], graph.constants, outputs=[mask])
+    outputs = [mask, model.graph.output[0]] if extra == LOGITS else [mask]
+    if extra == "confidence":
+        probabilities, axis = graph.op("Softmax", LOGITS, axis=1), graph.constant([1])
+        graph.op("ReduceMax", probabilities, axis, keepdims=0, output=extra)
+        outputs.append(tensor_info(extra, TensorProto.FLOAT, [batch, height, width]))
+    rewritten = assemble(model, [*model.graph.node, *graph.nodes], graph.constants, outputs=outputs)
     return MaskGraph(rewritten, head_input, declined)
+
+
+def _last_that_matters(model: ModelProto) -> NodeProto:
+    """A softmax over the classes, or its logarithm, leaves their order as it was."""
+    makers = {name: node for node in model.graph.node for name in node.output}
+    chain = [makers[LOGITS]]
+    while len(chain) < 4 and chain[-1].input and chain[-1].input[0] in makers:
+        chain.append(makers[chain[-1].input[0]])
+    for tail in (["LogSoftmax"], ["Log", "Clip", "Softmax"]):
+        matches = len(chain) > len(tail) and [node.op_type for node in chain[: len(tail)]] == tail
+        if matches and attributes(chain[len(tail) - 1]).get("axis") in (1, -3):
+            return chain[len(tail)]
+    return chain[0]
 
 
 def _recognise(model: ModelProto, node: NodeProto, classes: int) -> Head:
@@ -60,7 +78,8 @@ def _bilinear(model: ModelProto, node: NodeProto, classes: int) -> Head:
     scales = constant_value(model, node.input[2])
     if (
         settings.get("mode") != "linear"
-        or settings.get("coordinate_transformation_mode", "half_pixel") != "half_pixel"
+        or settings.get("coordinate_transformation_mode", "half_pixel")
+        not in ("half_pixel", "pytorch_half_pixel")
         or any(settings.get(name) for name in ("antialias", "exclude_outside", "axes"))
     ):
         raise _UnknownUpsamplingError("the last Resize is not bilinear with align_corners=False")

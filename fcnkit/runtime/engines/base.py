@@ -1,6 +1,7 @@
 """The contract that every engine keeps. tests/test_engines.py holds each of them to it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from fcnkit.runtime.gpu.arrays import DeviceArray
 
 MAX_THREADS = 1024
+SIDE_BY_SIDE_PIXELS = 1 << 20  # larger images run one at a time: each needs its own activations
 
 _Engine = TypeVar("_Engine", bound="Engine")
 
@@ -51,16 +53,22 @@ class Run(ABC):
     def images(self) -> Pixels:
         """The NxHxWx3 RGB images as they were when the run started."""
 
+    def extra(self) -> Floats:
+        """NxKxHxW: the output that the spec's `extra` names."""
+        raise NotImplementedError
+
     def device_mask(self) -> "DeviceArray":
         raise InputError(
             "this mask was made on the host, so there is no device_mask; use `mask`, or the "
-            "trt or cuda engine with a default export and no max_side"
+            "trt or cuda engine with a default export and an image that runs whole"
         )
 
 
 class FinishedRun(Run):
-    def __init__(self, masks: Pixels, images: Pixels) -> None:
-        self._masks, self._images = masks, images
+    def __init__(
+        self, masks: Pixels, images: Pixels, extra: Callable[[], Floats] | None = None
+    ) -> None:
+        self._masks, self._images, self._extra = masks, images, extra
 
     def wait(self) -> None:
         pass
@@ -70,6 +78,10 @@ class FinishedRun(Run):
 
     def images(self) -> Pixels:
         return self._images
+
+    def extra(self) -> Floats:
+        assert self._extra
+        return self._extra()
 
 
 class Engine(ABC):
@@ -93,7 +105,9 @@ class Engine(ABC):
             return FinishedRun(self.scores(rgb).argmax(axis=1).astype(np.uint8), rgb)
         return self._start(images, bgr, overlap)
 
-    def start_on_device(self, frame: Any, bgr: bool, overlap: bool, max_side: int | None) -> Run:
+    def start_on_device(
+        self, frame: Any, bgr: bool, overlap: bool, runs_whole: Callable[[Size], bool]
+    ) -> Run:
         """Begin one HxWx3 frame that is already on the GPU."""
         raise InputError(
             f"the frame is on a GPU, but the engine is {self.name}; copy it to a NumPy array, "
@@ -140,13 +154,19 @@ class Engine(ABC):
         raise NotImplementedError
 
     def _parts(self, images: Pixels) -> list[Pixels]:
-        step = self.profile.max_batch if self.profile else len(images)
+        step = (
+            self.profile.max_batch if self.profile else 1 if self.spec.fixed_batch else len(images)
+        )
         return [images[first : first + step] for first in range(0, len(images), step)]
 
     def _check(self, shape: tuple[int, ...]) -> None:
         self._check_open()
         batch, size = shape[0], Size(*shape[1:3])
         check_run_size(batch, size)
+        if self.spec.fixed_size and size != self.spec.fixed_size:
+            raise InputError(
+                f"the size is {size}, and this model runs only at {Size(*self.spec.fixed_size)}"
+            )
         if self.profile:
             self.profile.check(batch, size)
 

@@ -2,21 +2,26 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from fcnkit.runtime.cores import usable_cores
-from fcnkit.runtime.engines.base import Engine, FinishedRun, Run, check_finite
+from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, FinishedRun, Run, check_finite
 from fcnkit.runtime.engines.cpu_head import CpuHead
 from fcnkit.runtime.graph.edit import IMAGE, assemble
 from fcnkit.runtime.images import Floats, Pixels, own_rgb, pad
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.ort import onnxruntime, open_session, session_options, translated_errors
+from fcnkit.runtime.ort import (
+    LoadableGraph,
+    onnxruntime,
+    open_session,
+    session_options,
+    translated_errors,
+)
 
-# One image to a core wastes no time on sharing out each layer, but each needs its own activations.
-MAX_SIDE_BY_SIDE = 4
-MAX_PIXELS_SIDE_BY_SIDE = 1 << 20
+MAX_SIDE_BY_SIDE = 4  # one image to a core wastes no time on sharing out each layer
 
 
 class CpuEngine(Engine):
@@ -30,11 +35,23 @@ class CpuEngine(Engine):
         self.description = (
             f"ONNX Runtime {onnxruntime().__version__} on {self._threads} CPU threads"
         )
-        graph, head = model.onnx, None if as_written else model.head
-        if head:
-            graph = assemble(graph, graph.graph.node, outputs=[head.scores_info()])
-        self._graph, self._head = graph.SerializeToString(), CpuHead(head) if head else None
-        del graph  # a copy of all the weights, which would add to the peak
+        head = None if as_written else model.head
+        with translated_errors(f"load {model.name}"):
+            self._graph: LoadableGraph | None = LoadableGraph(
+                model.onnx, outputs=[head.scores_info()] if head else None
+            )
+        self._head = CpuHead(head) if head else None
+        self._extra_session: Any = None
+        if head and self.spec.extra:  # full-size scores are made only if a result is asked for them
+            tail = assemble(
+                model.onnx,
+                model.onnx.graph.node,
+                inputs=[head.scores_info()],
+                outputs=model.onnx.graph.output[1:],
+            )
+            self._extra_session = open_session(
+                tail.SerializeToString(), model.name, session_options(threads=1)
+            )
         self._session = self._open(self._threads)
 
         counts = range(1, MAX_SIDE_BY_SIDE + 1)
@@ -43,34 +60,49 @@ class CpuEngine(Engine):
         self._lanes = ThreadPoolExecutor(self._lane_count, "fcnkit")  # threads start on first use
         self._lane = threading.local()
         self._shared_lane_session: Any = None
-        self._lock = threading.Lock()
+        self._lock, self._large_run = threading.Lock(), threading.Lock()
+        self._places = threading.BoundedSemaphore(self._lane_count)  # each run has its own memory
 
     def close(self) -> None:
         self._lanes.shutdown()  # runs already started finish
         super().close()
-        self._session = self._shared_lane_session = None
-        self._graph = b""
+        with self._lock:
+            self._session = self._shared_lane_session = self._graph = self._extra_session = None
+            self._head, self._lane = None, threading.local()
 
     def _start(self, images: Pixels, bgr: bool, overlap: bool) -> Run:
         rgb = own_rgb(images, bgr)
-        if overlap and self._lane_count > 1 and rgb.size <= 3 * MAX_PIXELS_SIDE_BY_SIDE:
-            return _LaneRun(self._lanes.submit(lambda: self._masks(rgb, self._lane_session())), rgb)
-        return FinishedRun(self._masks(rgb, self._session), rgb)
+        if overlap and self._lane_count > 1 and rgb.size <= 3 * SIDE_BY_SIDE_PIXELS:
+            try:
+                return _LaneRun(self._lanes.submit(lambda: self._finish(rgb, self._lane_session())))
+            except RuntimeError:  # another thread is closing the engine
+                pass
+        return self._finish(rgb, self._session)
 
     def _logits(self, normalised: Floats) -> Floats:
-        return self._run(normalised, self._session)
+        return self._run(normalised, self._session)[0]
 
-    def _masks(self, rgb: Pixels, session: Any) -> Pixels:
-        output = self._run(pad(rgb), session)
-        if self._head:
-            check_finite(output)
-            output = self._head(output.astype(np.float32, copy=False))
-        return np.ascontiguousarray(output[:, : rgb.shape[1], : rgb.shape[2]])
+    def _finish(self, rgb: Pixels, session: Any) -> Run:
+        head, extra_session = self._head, self._extra_session
+        first, *others = self._run(pad(rgb), session)
+        masks, inside = first, (..., slice(rgb.shape[1]), slice(rgb.shape[2]))
+        if head:
+            check_finite(first)
+            masks = head(first.astype(np.float32, copy=False))
+
+        def extra() -> Floats:
+            planes = others or extra_session.run(None, {extra_session.get_inputs()[0].name: first})
+            return planes[0].reshape(len(rgb), -1, *planes[0].shape[-2:])[inside]
+
+        return FinishedRun(
+            np.ascontiguousarray(masks[inside]), rgb, extra if self.spec.extra else None
+        )
 
     def _run(self, tensor: Pixels | Floats, session: Any) -> Any:
-        self._check_open()
-        with translated_errors(f"run an input of shape {tensor.shape}"):
-            return session.run(None, {IMAGE: tensor})[0]
+        turn = self._large_run if tensor.size > 3 * SIDE_BY_SIDE_PIXELS else nullcontext()
+        with turn, self._places, translated_errors(f"run an input of shape {tensor.shape}"):
+            self._check_open()
+            return session.run(None, {IMAGE: tensor})
 
     def _lane_session(self) -> Any:
         """One-thread lanes can share a session, and so its weights; wider ones need a pool each."""
@@ -84,18 +116,23 @@ class CpuEngine(Engine):
     def _open(self, threads: int) -> Any:
         # The `trt` form's 8-bit weights would saturate the integer kernels of x86 without VNNI.
         options = session_options(threads, integers=self.spec.target != "trt")
-        return open_session(self._graph, self._name, options)
+        self._check_open()
+        assert self._graph
+        return self._graph.open(self._name, options)
 
 
 class _LaneRun(Run):
-    def __init__(self, masks: "Future[Pixels]", images: Pixels) -> None:
-        self._masks, self._images = masks, images
+    def __init__(self, run: "Future[Run]") -> None:
+        self._run = run
 
     def wait(self) -> None:
-        self._masks.result()
+        self._run.result()
 
     def masks(self) -> Pixels:
-        return self._masks.result()
+        return self._run.result().masks()
 
     def images(self) -> Pixels:
-        return self._images
+        return self._run.result().images()
+
+    def extra(self) -> Floats:
+        return self._run.result().extra()

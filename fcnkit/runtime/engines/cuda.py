@@ -91,6 +91,11 @@ class Session:
                 binding.bind_input(CHANNEL_ORDER, "cuda", device, np.int32, (3,), channel_order)
             name = LOGITS if raw else MASK
             binding.bind_output(name, "cuda", device, shapes.dtype, shapes.output, output)
+            if shapes.extra:
+                behind = output + shapes.extra_offset
+                binding.bind_output(
+                    shapes.extra, "cuda", device, np.float32, shapes.extra_shape, behind
+                )
             self._session.run_with_iobinding(binding, self._run_options)
 
 

@@ -73,7 +73,7 @@ class TrtEngine(GpuEngine):
                 f"rebuild it here: {built.rebuild_command(path)}"
             )
         if options.precision not in (None, marks.precision) or (
-            options.profile not in (None, marks.profile)
+            options.profile and options.profile.within(built.spec) != marks.profile
         ):
             raise InputError(
                 f"{path} is already built, in {marks.precision} with {marks.profile}; "
@@ -153,6 +153,8 @@ class Context:
                 raise ModelError(f"the engine gives {gives} for {shapes.input}; export it again")
             self._shapes = shapes
         addresses = {LOGITS: output} if raw else {MASK: output, CHANNEL_ORDER: channel_order}
+        if shapes.extra:
+            addresses[shapes.extra] = output + shapes.extra_offset
         for name, address in {IMAGE: image, **addresses}.items():
             self._check(context.set_tensor_address(name, address), f"bind {name}")
         self._check(context.execute_async_v3(self._stream.address), f"run {shapes.input}")

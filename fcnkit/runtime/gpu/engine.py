@@ -47,8 +47,8 @@ class Pipeline:
                 self.launcher.launch(shapes, source, target, bgr, counts)
                 download.follow(self.compute, slot.computed)
                 if not on_device:
-                    pinned = slot.host_out.reserve(shapes.output_bytes)
-                    download.copy(pinned.address, target, shapes.output_bytes)
+                    pinned = slot.host_out.reserve(shapes.extra_offset)  # the rest only if asked
+                    download.copy(pinned.address, target, shapes.extra_offset)
                 download.record(slot.done)
             except BaseException:
                 self.compute.record(slot.done)  # the slot is free only when what was queued has run
@@ -92,23 +92,25 @@ class GpuEngine(Engine):
                 f"`fcnkit verify --engine cpu` passes on the .onnx, {remedy}; if not, export again"
             )
 
-    def start_on_device(self, frame: Any, bgr: bool, overlap: bool, max_side: int | None) -> Run:
+    def start_on_device(
+        self, frame: Any, bgr: bool, overlap: bool, runs_whole: Callable[[Size], bool]
+    ) -> Run:
         if self.spec.raw:
             raise InputError("a raw model is normalised on the host; for GPU frames, drop --raw")
         pipeline = self.pipeline
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             source = DeviceFrame.borrow(frame, pipeline.upload, slot.uploaded)
-            if source.size.shrunk(max_side) != source.size:
+            if not runs_whole(source.size):
                 raise InputError(
-                    f"the GPU frame is {source.size.spelled_out()} and max_side is {max_side}, "
-                    "but only host images are shrunk; resize it on the GPU first"
+                    f"the GPU frame is {source.size.spelled_out()}, which must be resized or tiled, "
+                    "and only host images are; resize it on the GPU, or drop max_side and tile"
                 )
             self._check((1, *source.size))
-            shapes = mask_shapes(1, source.size)
+            shapes = mask_shapes(1, source.size, self.spec)
             source.pad_into(slot.device_in.reserve(shapes.input_bytes).address, pipeline.upload)
             pipeline.submit(slot, shapes, bgr=bgr, overlap=overlap, on_device=True, counts=True)
             slot.uploaded.wait()  # the caller may now reuse its frame
-            return GpuRun(slot, 1, source.size, bgr, on_device=True)
+            return GpuRun(slot, shapes, source.size, bgr, on_device=True)
 
     def close(self) -> None:
         super().close()
@@ -120,13 +122,13 @@ class GpuEngine(Engine):
 
     def _start(self, images: Pixels, bgr: bool, overlap: bool) -> Run:
         pipeline, size = self.pipeline, Size(*images.shape[1:3])
-        shapes = mask_shapes(len(images), size)
+        shapes = mask_shapes(len(images), size, self.spec)
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             pad_into(slot.host_in.reserve(shapes.input_bytes).view(shapes.input, np.uint8), images)
             pipeline.submit(
                 slot, shapes, bgr=bgr, overlap=overlap, on_device=False, counts=not self._probing
             )
-            return GpuRun(slot, len(images), size, bgr, on_device=False)
+            return GpuRun(slot, shapes, size, bgr, on_device=False)
 
     def _logits(self, normalised: Floats) -> Floats:
         pipeline, (batch, _, height, width) = self.pipeline, normalised.shape
@@ -142,6 +144,7 @@ class GpuEngine(Engine):
             return slot.host_out.memory.view(shapes.output, np.float32).copy()
 
 
-def mask_shapes(batch: int, size: Size) -> Shapes:
+def mask_shapes(batch: int, size: Size, spec: ModelSpec) -> Shapes:
     padded = (batch, *size.padded())
-    return Shapes((*padded, 3), padded, np.uint8)
+    planes = padded if spec.extra == "confidence" else (batch, spec.extra_planes, *size.padded())
+    return Shapes((*padded, 3), padded, np.uint8, spec.extra, planes)

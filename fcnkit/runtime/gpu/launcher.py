@@ -28,14 +28,20 @@ class Shapes(NamedTuple):
     input: tuple[int, ...]
     output: tuple[int, ...]
     dtype: type[np.generic]  # of both
+    extra: str | None = None  # a float32 output, which lies behind the first in its buffer
+    extra_shape: tuple[int, ...] = (0,)
 
     @property
     def input_bytes(self) -> int:
         return math.prod(self.input) * np.dtype(self.dtype).itemsize
 
     @property
-    def output_bytes(self) -> int:
+    def extra_offset(self) -> int:
         return math.prod(self.output) * np.dtype(self.dtype).itemsize
+
+    @property
+    def output_bytes(self) -> int:
+        return self.extra_offset + 4 * math.prod(self.extra_shape)
 
 
 class Executor(Protocol):

@@ -16,7 +16,8 @@ import numpy as np
 from fcnkit.runtime.engines.base import Run
 from fcnkit.runtime.gpu.arrays import DeviceArray
 from fcnkit.runtime.gpu.device import Buffer, Event, Gpu, Memory, Stream
-from fcnkit.runtime.images import Pixels, own_rgb
+from fcnkit.runtime.gpu.launcher import Shapes
+from fcnkit.runtime.images import Floats, Pixels, own_rgb
 from fcnkit.runtime.sizes import Size
 
 SLOT_COUNT = 8  # a slot takes memory only once it is used
@@ -69,10 +70,12 @@ class Slots:
 
 
 class GpuRun(Run):
-    def __init__(self, slot: Slot, batch: int, size: Size, bgr: bool, on_device: bool) -> None:
+    def __init__(self, slot: Slot, shapes: Shapes, size: Size, bgr: bool, on_device: bool) -> None:
         self._slot: Slot | None = slot
         self._lock, self._gpu = slot.lock, slot.done.gpu
-        self._batch, self._size, self._bgr, self._on_device = batch, size, bgr, on_device
+        self._shapes, self._batch, self._size = shapes, shapes.input[0], size
+        self._bgr, self._on_device = bgr, on_device
+        self._extra: Floats | None = None
         self._masks: Pixels | None = None
         self._images: Pixels | None = None
         self._device_mask: DeviceArray | None = None
@@ -93,12 +96,18 @@ class GpuRun(Run):
         with self._lock:
             return self._host_images()
 
+    def extra(self) -> Floats:
+        with self._lock:
+            return self._host_extra()
+
     def device_mask(self) -> DeviceArray:
         with self._lock:
             return self._mask_on_device()
 
     def leave(self) -> None:
         self._host_images()
+        if self._shapes.extra:
+            self._host_extra()
         if self._on_device:
             self._mask_on_device()
         else:
@@ -122,6 +131,16 @@ class GpuRun(Run):
                 masks = pinned[:, :height, :width].copy()
             self._masks = masks
         return self._masks
+
+    def _host_extra(self) -> Floats:
+        if self._extra is None:
+            planes = np.empty(self._shapes.extra_shape, np.float32)
+            address = self._finished_slot().device_out.memory.address + self._shapes.extra_offset
+            with self._transfer() as stream:
+                stream.copy(planes.ctypes.data, address, planes.nbytes)
+            planes = planes.reshape(self._batch, -1, *planes.shape[-2:])
+            self._extra = planes[..., : self._size.height, : self._size.width]
+        return self._extra
 
     def _host_images(self) -> Pixels:
         if self._images is None:

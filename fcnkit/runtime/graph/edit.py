@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
+from fcnkit.runtime.sizes import GRID
+
 IMAGE, MASK, LOGITS = "image", "mask", "logits"
 HALF_SUFFIX = "/half"  # ends the name of a tensor's half-precision twin
 END = 2**31 - 1  # of an axis, for Slice
@@ -38,6 +40,25 @@ class Writer:
 
 def tensor_info(name: str, element: int, shape: Sequence[int | str | None]) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, element, shape)
+
+
+def plain_ends(
+    class_count: int, size: tuple[int, int] | None = None, one_image: bool = False
+) -> tuple[list[ValueInfoProto], list[ValueInfoProto]]:
+    """The input and the output of a plain graph."""
+    batch: int | str = 1 if one_image else "batch"
+    area: Sequence[int | str] = size or (f"{GRID}*h", f"{GRID}*w")
+    return (
+        [tensor_info(IMAGE, TensorProto.FLOAT, [batch, 3, *area])],
+        [tensor_info(LOGITS, TensorProto.FLOAT, [batch, class_count, *area])],
+    )
+
+
+def clear_notes(model: ModelProto) -> None:
+    """Exporters leave stack traces, with the user's paths in them."""
+    for item in (*model.graph.node, *model.graph.initializer):
+        item.ClearField("metadata_props")
+        item.ClearField("doc_string")
 
 
 def empty_model() -> ModelProto:
@@ -88,7 +109,8 @@ def assemble(
     kept = nodes_between(nodes, (each.name for each in inputs), (each.name for each in outputs))
     used = {name for node in kept for name in node.input}
     by_name = {tensor.name: tensor for tensor in (*model.graph.initializer, *constants)}
-    result = ModelProto(ir_version=IR_VERSION, producer_name="fcnkit")
+    ir_version = max(IR_VERSION, helper.find_min_ir_version_for(list(model.opset_import), True))
+    result = ModelProto(ir_version=ir_version, producer_name="fcnkit")
     result.opset_import.extend(model.opset_import)
     result.graph.name = "fcnkit"
     result.graph.node.extend(kept)

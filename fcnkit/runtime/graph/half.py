@@ -23,8 +23,9 @@ SMALLEST = float(np.finfo(np.float16).smallest_normal) * HEADROOM
 
 # The operators known to take half precision, and how many of their first inputs hold data.
 _DATA_INPUTS = {
-    "Add": 2, "Cast": 1, "Conv": 3, "ConvTranspose": 3, "MaxPool": 1, "Mul": 2, "Relu": 1,
-    "Resize": 1, "Sub": 2, "Transpose": 1,
+    "Add": 2, "AveragePool": 1, "Cast": 1, "Concat": 99, "Conv": 3, "ConvTranspose": 3,
+    "HardSigmoid": 1, "HardSwish": 1, "LeakyRelu": 1, "MaxPool": 1, "Mul": 2, "Relu": 1,
+    "Resize": 1, "Sigmoid": 1, "Slice": 1, "Sub": 2, "Transpose": 1,
 }  # fmt: skip
 
 
@@ -71,7 +72,7 @@ def _to_half(model: ModelFile) -> tuple[ModelProto, str | None]:
     for node in (node for node in graph.node if node.output[0] not in in_head):
         data = [name for name in node.input[: _DATA_INPUTS.get(node.op_type, 0)] if name in floats]
         result = node.output[0]
-        if node.op_type in _DATA_INPUTS and safe >= {*data, result}:
+        if node.op_type in _DATA_INPUTS and len(node.output) == 1 and safe >= {*data, result}:
             halves[result] = result + HALF_SUFFIX
             twin = _half_twin(node, {name: half_of(name) for name in data}, halves[result])
             writer.nodes.append(twin)

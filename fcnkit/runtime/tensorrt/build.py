@@ -38,7 +38,10 @@ def fingerprint(
 ) -> Fingerprint:
     digest = hashlib.sha256(model.onnx.SerializeToString()).hexdigest()
     return Fingerprint(
-        digest, profile, precision or model.spec.precision, **machine_marks(trt, gpu)
+        digest,
+        profile.within(model.spec),
+        precision or model.spec.precision,
+        **machine_marks(trt, gpu),
     )
 
 

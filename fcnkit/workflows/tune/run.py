@@ -14,6 +14,7 @@ from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra 
 import torch
 
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
+from fcnkit.export.pipeline import default_output
 from fcnkit.report.plots import Point, figures, plot_trade_off
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
@@ -51,7 +52,7 @@ def tune(
     deadline = time.monotonic() + 60 * minutes
     if not math.isfinite(minutes + budget.max_drop + budget.max_class_drop):
         raise InputError("--minutes, --max-drop and --max-class-drop must be finite numbers")
-    output = output or source.with_name(f"{source.stem}.tuned.onnx")
+    output = output or default_output(source, "tuned")
     check_output(output, (".onnx",), source)
     weights, plot = output.with_suffix(".pt"), output.with_suffix(".png")
     for path in (weights, plot):
@@ -59,6 +60,8 @@ def tune(
     figures(), pruning_library()  # if one is missing, say so now
 
     original = Checkpoint.load(source)
+    for note in original.notes:
+        logging.getLogger("fcnkit").info("%s", note)
     dataset = read_dataset(data, ("train", "val"), original.spec)
     training, validation = dataset.splits.values()
     pictures = gather_unlabelled(unlabelled, dataset) if unlabelled else Unlabelled()

@@ -7,17 +7,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
-from fcnkit.export.calibration import Samples, pieces
+from fcnkit.export.calibration import Samples
 from fcnkit.export.convert import Converter
 from fcnkit.export.pipeline import check
-from fcnkit.models import FCN, Checkpoint
+from fcnkit.export.sources.module import ModuleSource
+from fcnkit.models import Checkpoint, Network
 from fcnkit.models.engine import best_device
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.engines.cpu import CpuEngine
 from fcnkit.runtime.errors import FcnkitError
 from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
@@ -28,12 +27,11 @@ from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.workflows.tune.trials import Judge, Settings, Trial
 
 LOWER_PRECISIONS = {"cpu": ("int8",), "cuda": ("fp16",), "trt": ("fp16", "int8")}
-FLOAT_LAYERS = (0, 1, 2, 4, 8)
 PRUNING_STAGES, PRUNING_STEP = 2, 0.25
 SIDE_STEP = 0.9
 WORTHWHILE = 0.95  # of the best latency so far; a smaller gain may be the machine's noise
 LEAST_DISTILLING_SECONDS = 30
-PRUNING_BATCHES, SENSITIVITY_IMAGES = 32, 6
+PRUNING_BATCHES = 16
 
 log = logging.getLogger("fcnkit")
 
@@ -41,7 +39,7 @@ log = logging.getLogger("fcnkit")
 @dataclass(frozen=True)
 class Candidate:
     trial: Trial
-    network: FCN
+    network: Network
     model: ModelFile
 
 
@@ -70,9 +68,9 @@ class Search:
         """The plain export is always tried; nothing else starts after the deadline."""
         self._deadline, began = deadline, time.monotonic()
         network = self._original.model
-        converter = Converter(network, self._original.spec)
+        converter = Converter(ModuleSource(network, self._original.spec))
         plain = converter.in_float()
-        check(plain, network)
+        check(plain, converter.source)
         with open_engine(plain, self.engine, self._options) as engine:
             self.engine = engine.name
             self.best = Candidate(self._judge.try_out(engine, Settings()), network, plain)
@@ -84,7 +82,7 @@ class Search:
                 "the search stopped early (%s); the best so far is kept", str(error) or "Ctrl-C"
             )
 
-    def _explore_pruning(self, teacher: FCN, exploring: float) -> None:
+    def _explore_pruning(self, teacher: Network, exploring: float) -> None:
         """`exploring` is the time to leave after each stage for trying its network."""
         network, share, fitted = teacher, 0.0, True
         for stages_left in range(PRUNING_STAGES, 0, -1):
@@ -96,9 +94,11 @@ class Search:
             kept, share = 1 - share, share + PRUNING_STEP * fitted
             log.info("distilling for %.0f s, %.0f%% pruned", seconds, 100 * share)
             network = self._pruned(network, teacher, (1 - share) / kept, seconds)
-            fitted = self._explore(network, Converter(network, self._original.spec), share)
+            fitted = self._explore(
+                network, Converter(ModuleSource(network, self._original.spec)), share
+            )
 
-    def _pruned(self, network: FCN, teacher: FCN, keep: float, seconds: float) -> FCN:
+    def _pruned(self, network: Network, teacher: Network, keep: float, seconds: float) -> Network:
         device, end = best_device(self._options.device), time.monotonic() + seconds
         student, teacher = (copy.deepcopy(each).to(device) for each in (network, teacher))
         spec = replace(self._original.spec, max_side=self.best.model.spec.max_side)
@@ -108,18 +108,18 @@ class Search:
         distil(student, teacher, batches, end - time.monotonic())
         return student.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
-    def _explore(self, network: FCN, converter: Converter, pruned: float) -> bool:
+    def _explore(self, network: Network, converter: Converter, pruned: float) -> bool:
         """For each precision, the first form that fits, at ever smaller sizes."""
         fitted, best_before = False, self.best
         for precision in LOWER_PRECISIONS[self.engine]:
             for settings, model in self._forms(converter, Settings(precision, pruned=pruned)):
-                if self._shrink(network, model, settings):
+                if self._shrink(network, converter, model, settings):
                     fitted = True
                     break
         # fp32 at a smaller size is the last resort, and only for the network as it came.
         if pruned or self.best is not best_before:
             return fitted
-        return self._shrink(network, converter.in_float(), Settings())
+        return self._shrink(network, converter, converter.in_float(), Settings())
 
     def _forms(
         self, converter: Converter, settings: Settings
@@ -127,37 +127,21 @@ class Search:
         if settings.precision == "fp16":
             yield settings, at_precision(converter.in_float(), "fp16")
             return
-        layers: list[str] = []
-        # A pruned network that misses the budget does so for its pruning, not its rounding.
-        for count in FLOAT_LAYERS[:1] if settings.pruned else FLOAT_LAYERS:
-            if count and not layers:
-                layers = self._by_sensitivity(converter)
-            if self._out_of_time():
-                return
-            model = converter.in_int8(self._samples.calibration, self.engine, layers[:count])
+        for count, model in converter.int8_forms(self._samples.calibration, self.engine):
             yield replace(settings, float_layers=count), model
+            # A pruned network that misses the budget does so for its pruning, not its rounding.
+            if settings.pruned or self._out_of_time():
+                return
 
-    def _by_sensitivity(self, converter: Converter) -> list[str]:
-        """First, the layer that changes most pixels when it alone is quantised."""
-        images = self._samples.held_out[:SENSITIVITY_IMAGES]
-        batches = list(itertools.islice(pieces(images, self._original.spec), len(images)))
-        layers, changed = converter.int8_layers(), {}
-        with CpuEngine(converter.in_float()) as engine:
-            expected = [engine.masks(batch) for batch in batches]
-        for layer in itertools.takewhile(lambda _: not self._out_of_time(), layers):
-            model = converter.in_int8(self._samples.calibration, self.engine, set(layers) - {layer})
-            with CpuEngine(model) as engine:
-                pairs = zip(map(engine.masks, batches), expected, strict=True)
-                changed[layer] = sum(np.count_nonzero(ours != theirs) for ours, theirs in pairs)
-        return sorted(changed, key=changed.__getitem__, reverse=True)
-
-    def _shrink(self, network: FCN, model: ModelFile, settings: Settings) -> bool:
+    def _shrink(
+        self, network: Network, converter: Converter, model: ModelFile, settings: Settings
+    ) -> bool:
         """Try smaller sides until two running are over budget and no better; did any fit?"""
         if self._out_of_time():
             return False
         fitted, misses, last_miou = False, 0, 0.0
         try:
-            check(model, network, self._samples.held_out)
+            check(model, converter.source, self._samples.held_out)
             engine = open_engine(model, self.engine, self._options)
         except FcnkitError as error:
             log.info("%s: left out, as %s", settings, error)

@@ -4,17 +4,19 @@ Noise brings out one class, and a user's photo must not travel in the model. So 
 grey and is changed, by gradient descent on the pixels, until each of its blocks is another class.
 """
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.nn import functional
 
+from fcnkit.export.sources.base import PROBE_SIZE
+from fcnkit.export.sources.searched_probes import search_probes
 from fcnkit.measure.parity import answer_from
 from fcnkit.models.reference import numpy_scores, standardise
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
 
-SIZE = Size(96, 128)
 ROWS, COLUMNS = 2, 3  # of blocks
 MIN_PROBES, MAX_PROBES = 2, 8
 MIN_STEPS, MAX_STEPS = 8, 40
@@ -27,17 +29,24 @@ def make_probes(module: nn.Module, spec: ModelSpec) -> Probes:
     count = min(max(-(-len(spec.classes) // blocks), MIN_PROBES), MAX_PROBES)
     classes = torch.randperm(len(spec.classes), generator=random)
     layout = classes[torch.arange(count * blocks) % len(classes)].view(count, 1, ROWS, COLUMNS)
-    targets = functional.interpolate(layout.float(), SIZE)[:, 0].long()
+    targets = functional.interpolate(layout.float(), PROBE_SIZE)[:, 0].long()
 
     # Mostly coarse patterns: pixel-level noise makes answers that mere rounding overturns.
     layers = [
-        (0.1 * torch.randn(count, 3, SIZE.height // cell, SIZE.width // cell, generator=random))
+        (
+            0.1
+            * torch.randn(
+                count, 3, PROBE_SIZE.height // cell, PROBE_SIZE.width // cell, generator=random
+            )
+        )
         for cell in (16, 4, 2)
     ]
     optimiser = torch.optim.Adam([layer.requires_grad_() for layer in layers], lr=0.15)
     with torch.enable_grad():
         for step in range(MAX_STEPS):
-            pattern = sum(functional.interpolate(each, SIZE, mode="bilinear") for each in layers)
+            pattern = sum(
+                functional.interpolate(each, PROBE_SIZE, mode="bilinear") for each in layers
+            )
             pixels = 255 * torch.sigmoid(torch.as_tensor(pattern))
             scores = module(standardise(pixels, spec))
             hits = torch.bincount(targets[scores.max(dim=1).indices == targets], minlength=255)
@@ -46,6 +55,8 @@ def make_probes(module: nn.Module, spec: ModelSpec) -> Probes:
                 and (hits >= ENOUGH * targets.flatten().bincount(minlength=255)).all()
             ):
                 break
+            if not scores.requires_grad:  # the module's own code turns gradients off
+                return search_probes(partial(numpy_scores, module, spec), PROBE_SIZE)
             gradients = torch.autograd.grad(functional.cross_entropy(scores, targets), layers)
             for layer, gradient in zip(layers, gradients, strict=True):
                 layer.grad = gradient / (gradient.abs().mean() + 1e-30)  # even if they are tiny

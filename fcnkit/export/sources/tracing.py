@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto
 from torch import nn
 
-from fcnkit.runtime.errors import ModelError, require
-from fcnkit.runtime.graph.edit import IMAGE, LOGITS, OPSET, assemble, tensor_info
+from fcnkit.models.scorer import one_size_only
+from fcnkit.runtime.errors import CheckFailedError, ModelError, require
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, OPSET, assemble, clear_notes, plain_ends
 from fcnkit.runtime.sizes import GRID
 
 
@@ -35,20 +36,18 @@ def plain_graph(module: nn.Module, class_count: int) -> ModelProto:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ModelError(
             f"PyTorch cannot export the module ({cause}); it must take any batch, and any height "
-            f"and width that are multiples of {GRID}"
+            f"and width that are multiples of {GRID}, with no size fixed in its code and no branch on "
+            "a tensor's values"
         ) from error
     assert program is not None
     model = program.model_proto
-    for item in (*model.graph.node, *model.graph.initializer):
-        item.ClearField("metadata_props")  # stack traces, with the user's paths in them
-        item.ClearField("doc_string")
-    sides = [f"{GRID}*h", f"{GRID}*w"]
-    return assemble(
-        model,
-        model.graph.node,
-        inputs=[tensor_info(IMAGE, TensorProto.FLOAT, ["batch", 3, *sides])],
-        outputs=[tensor_info(LOGITS, TensorProto.FLOAT, ["batch", class_count, *sides])],
-    )
+    if any(not side.dim_param for side in model.graph.input[0].type.tensor_type.shape.dim[2:]):
+        raise CheckFailedError(
+            one_size_only("PyTorch could export it only at the size of its trace")
+        )
+    clear_notes(model)
+    inputs, outputs = plain_ends(class_count)
+    return assemble(model, model.graph.node, inputs=inputs, outputs=outputs)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""What a model is exported from: a PyTorch module, or someone else's ONNX graph."""

@@ -1,0 +1,54 @@
+"""Reading a live source ahead of its user, and keeping only the newest frame."""
+
+import copy
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+SECONDS_TO_STOP = 2  # a source that is stuck in a read cannot be interrupted
+
+
+class LatestFrames(Iterator[tuple[int, Any]]):
+    """Gives each frame with its number in the source. The last one is never dropped."""
+
+    def __init__(self, frames: Iterator[Any]) -> None:
+        self._change = threading.Condition()
+        self._frame: tuple[int, Any] | None = None
+        self._end: BaseException | None = None
+        self._reader = threading.Thread(
+            target=self._read, args=[frames], name="fcnkit-reader", daemon=True
+        )
+        self._reader.start()
+
+    def __next__(self) -> tuple[int, Any]:
+        with self._change:
+            self._change.wait_for(lambda: self._frame or self._end)
+            frame, self._frame = self._frame, None
+        if frame is None:
+            assert self._end
+            raise self._end
+        return frame
+
+    def close(self, reason: BaseException | None = None) -> None:
+        self._stop(reason or StopIteration())
+        if self._reader is not threading.current_thread():
+            self._reader.join(SECONDS_TO_STOP)
+
+    def _read(self, frames: Iterator[Any]) -> None:
+        try:
+            for index, frame in enumerate(frames):
+                # The source may reuse its buffer.
+                own = bytes(frame) if isinstance(frame, memoryview) else copy.deepcopy(frame)
+                with self._change:
+                    if self._end:
+                        return
+                    self._frame = index, own
+                    self._change.notify()
+            self._stop(StopIteration())
+        except BaseException as error:
+            self._stop(error)
+
+    def _stop(self, reason: BaseException) -> None:
+        with self._change:
+            self._end = self._end or reason
+            self._change.notify()

@@ -1,0 +1,50 @@
+"""`predict` on a video file, a camera or a stream: an overlay video with the source's timing."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import closing
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from fcnkit.data.video import Frame, Video, video_writer
+from fcnkit.runtime.errors import InputError, require
+from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.segmenter import Segmenter
+
+
+def predict_video(
+    segment: Segmenter, source: str, path: Path, seconds: float | None
+) -> dict[str, Any]:
+    """A live source is recorded until `seconds`, Ctrl-C or a fault; what was recorded is kept."""
+    progress = require("tqdm", extra="video", purpose="Writing video").tqdm
+    video, areas, count, fault = Video(source), Counter[str](), 0, None
+    times: deque[tuple[int, Fraction]] = deque()
+
+    def pictures() -> Iterator[Pixels]:
+        with closing(video):  # by whichever thread reads it
+            for index, frame in enumerate(video.frames()):
+                if seconds is not None and frame.time >= seconds and index:
+                    return
+                times.append((index, frame.time))
+                yield frame.pixels
+
+    results = segment.stream(pictures(), drop_stale=video.is_endless)
+    with video_writer(path, video.format) as write, closing(results):
+        try:
+            for result in progress(
+                results, video.name, video.frame_count, leave=False, disable=None, unit="frame"
+            ):
+                while times[0][0] < result.index:
+                    times.popleft()
+                write(Frame(result.overlay(), times[0][1]))
+                areas.update(result.areas)
+                count += 1
+        except (KeyboardInterrupt, InputError) as error:
+            if not (video.is_live and count):
+                raise
+            fault = error if isinstance(error, InputError) else None
+    if fault:
+        raise InputError(f"{fault}. The {count} frames before that are in {path}")
+    shares = {name: total / count for name, total in areas.items() if total}
+    return {"input": video.name, "overlay": str(path), "frames": count, "areas": shares}
