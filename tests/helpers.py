@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from onnx import numpy_helper
 
 from fcnkit import FcnkitError, ModelSpec
 from fcnkit.cli import main
+from fcnkit.data.dataset import read_dataset
+from fcnkit.data.options import DataOptions
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.runtime.engines.choose import require_engine
 from fcnkit.runtime.model_file import ModelFile
@@ -31,6 +34,10 @@ def real_data(name):
     return folder
 
 
+def training_split(folder, **options):
+    return read_dataset(DataOptions(folder, **options), ["train"]).splits["train"]
+
+
 def skip_without(engine):
     try:
         require_engine(engine)
@@ -44,21 +51,25 @@ def skip_with_a_gpu():
 
 
 def lively_checkpoint(architecture, seed=0):
-    """Untrained, but with no weight left at a value that would hide a fault: 0, 1 or symmetric."""
     torch.manual_seed(seed)
     model = FCN(architecture, len(CLASSES))
-    with torch.no_grad():
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                layer.momentum = None
-                layer.weight.uniform_(0.5, 1)
-                layer.bias.normal_(0, 0.1)
-            elif isinstance(layer, torch.nn.ConvTranspose2d):
-                layer.weight += 0.03 * torch.randn_like(layer.weight)
-        for skip in model.skips:
-            skip.reset_parameters()
-        model.train()(torch.nn.functional.interpolate(torch.randn(4, 3, 8, 8), (64, 64)))
-    return Checkpoint(model.eval(), ModelSpec(CLASSES))
+    for skip in model.skips:
+        skip.reset_parameters()
+    return Checkpoint(enlivened(model), ModelSpec(CLASSES))
+
+
+@torch.no_grad()
+def enlivened(model):
+    """Untrained, but with no weight left at a value that would hide a fault: 0, 1 or symmetric."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = None
+            layer.weight.uniform_(0.5, 1)
+            layer.bias.normal_(0, 0.1)
+        elif isinstance(layer, torch.nn.ConvTranspose2d):
+            layer.weight += 0.03 * torch.randn_like(layer.weight)
+    model.train()(torch.nn.functional.interpolate(torch.randn(4, 3, 8, 8), (64, 64)))
+    return model.eval()
 
 
 @dataclass
@@ -109,3 +120,21 @@ def run(*command, folder):
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def write_video(path, pictures, milliseconds, rotation=0, **options):
+    import av
+
+    with av.open(f"file:{path}", "w", options=options) as video:
+        stream = video.add_stream("libx264", 25, {"crf": "5"})
+        (stream.height, stream.width), stream.pix_fmt = pictures[0].shape[:2], "yuv444p"
+        stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+        stream.set_display_rotation(rotation)
+        for picture, time in zip(pictures, milliseconds, strict=True):
+            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+            frame.pts, frame.time_base = time, Fraction(1, 1000)
+            video.mux(stream.encode(frame))
+        for packet in stream.encode(None):
+            packet.duration = 40
+            video.mux(packet)
+    return path

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,9 +8,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import typer
 from PIL import Image
 
 from fcnkit import Segmenter
+from fcnkit.cli import app
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import CHECKOUT, CLASSES, fcnkit, skip_with_a_gpu
 
@@ -66,7 +69,9 @@ def test_eval_scores_the_masks_that_predict_writes(exported, checkpoint, shapes,
     assert np.array_equal(
         np.asarray(Image.open(grid))[24:94, :90], Image.open(shapes / "JPEGImages/val000.jpg")
     )
-    assert "4 classes and the model 5" in fcnkit("eval", exported, shapes, status=2).err
+    assert (
+        "the class 'disc', which the model lacks" in fcnkit("eval", exported, shapes, status=2).err
+    )
 
 
 def test_predict_mirrors_folders_and_keeps_clashing_extensions(tiny, tmp_path):
@@ -195,7 +200,7 @@ def test_bad_options_and_empty_data(tiny, checkpoint, shapes, tmp_path):
     for arguments, rule in (
         (["train", tmp_path / "empty"], "holds no data set"),
         (["eval", tiny, tmp_path / "empty"], "holds no data set"),
-        (["eval", tiny, shapes, "--split", "test"], "only train, val"),
+        (["eval", tiny, shapes, "--split", "test"], "only train, val, all"),
         (["train", shapes, "--crop", "100x100"], "100 high, 100 wide"),
         (["train", shapes, "--model", "unet"], "fcn32s, fcn16s, fcn8s"),
         (["bench", tiny, "--size", "big"], "HEIGHTxWIDTH"),
@@ -215,3 +220,9 @@ def test_predict_never_replaces_true_masks(tiny, shapes):
         "may be a true mask"
         in fcnkit("predict", tiny, shapes / "JPEGImages", "-o", truth, status=2).err
     )
+
+
+def test_every_commands_help_has_an_example_that_parses():
+    for name, command in typer.main.get_command(app).commands.items():
+        (example,) = re.findall(rf"Example: fcnkit {name}(.*)", command.help)
+        command.make_context(name, example.split())

@@ -86,8 +86,8 @@ def test_a_model_with_one_answer_is_inconclusive(tmp_path):
 
 
 def test_misuse_is_refused(checkpoint):
-    with pytest.raises(ModelError, match=r"gives \(1, 3, 12, 16\)"):
-        export(small_network(nn.Identity()), SPEC)
+    with pytest.raises(ModelError, match="gives 3 classes, and the spec names 2"):
+        export(small_network(nn.Identity()), ModelSpec(["a", "b"]))
     with pytest.raises(InputError, match="with a ModelSpec"):
         export(small_network(nn.Identity()))
     assert "also an input" in fcnkit("export", checkpoint, "-o", checkpoint, status=2).err

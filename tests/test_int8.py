@@ -126,11 +126,22 @@ def test_a_model_that_quantisation_breaks_is_refused(data, tmp_path):
     )
     network[0].weight.data[0] *= 1e4  # one channel takes the whole range, and nothing reads it
     network[1].weight.data[:, 0] = 0
-    with pytest.raises(CheckFailedError, match="sensitive layers"):
+    with pytest.raises(CheckFailedError, match="layers in float did not mend"):
         export(
             network, ModelSpec(list("abc")), tmp_path / "m.onnx", precision="int8", calibrate=data
         )
     assert not (tmp_path / "m.onnx").exists()
+
+
+def test_a_layer_that_quantisation_breaks_stays_in_float(data, tmp_path):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 8, 8), *(nn.Conv2d(8, 8, 1) for _ in range(4))]
+    for layer in layers[1:]:
+        nn.init.dirac_(layer.weight)
+    layers[2].bias.data[0], layers[3].weight.data[:, 0] = 1e4, 0
+    network, path = nn.Sequential(*layers), tmp_path / "m.onnx"
+    done = export(network, ModelSpec(list("abcdefgh")), path, precision="int8", calibrate=data)
+    assert "the 2 most sensitive layers stay in float" in "".join(done.notes)
 
 
 def test_calibration_is_bounded_and_apart_from_its_check(tmp_path, checkpoint):
@@ -138,7 +149,7 @@ def test_calibration_is_bounded_and_apart_from_its_check(tmp_path, checkpoint):
     assert (len(samples.calibration), len(samples.held_out)) == (96, 32)
     assert not set(samples.calibration) & set(samples.held_out)
     Image.new("RGB", (4000, 3000)).save(tmp_path / "large.jpg")
-    sides = [max(piece.shape) for piece in pieces([tmp_path / "large.jpg"], None)]
+    sides = [max(piece.shape) for piece in pieces([tmp_path / "large.jpg"], ModelSpec(["a", "b"]))]
     assert (len(sides), max(sides)) == (16, 500)
     for options, rule in (([], "needs --calibrate"), (["--calibrate", tmp_path], "at least 4")):
         assert rule in fcnkit("export", checkpoint, "--precision", "int8", *options, status=2).err

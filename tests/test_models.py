@@ -1,10 +1,11 @@
-"""All twelve networks, through export, the cpu engine and TensorRT's builder."""
+"""Every kind of network, through export, the cpu engine and TensorRT's builder."""
 
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 from onnx import TensorProto, checker, shape_inference
 
 from fcnkit.export.convert import Converter
@@ -13,6 +14,7 @@ from fcnkit.measure.parity import CASES, compare, mosaics
 from fcnkit.models import FCN, Architecture
 from fcnkit.models.fcn import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
+from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.runtime.engines.cpu import CpuEngine
 from fcnkit.runtime.gpu.graph import gpu_graph
 from fcnkit.runtime.graph.edit import attributes
@@ -20,7 +22,7 @@ from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.tensorrt.build import build_engine, fingerprint
 from fcnkit.runtime.tensorrt.library import find_tensorrt
-from tests.helpers import lively_checkpoint
+from tests.helpers import enlivened, lively_checkpoint
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES, ids=str)
@@ -52,7 +54,8 @@ def test_tensorrt_builds_both_precisions(forms):
     for model, precision in ((forms[1], "fp32"), (forms[1], "fp16"), (forms[2], "fp32")):
         marks = fingerprint(model, precision, Profile(), trt, None)
         sizes[precision] = len(build_engine(model, marks, trt, None).plan)
-    assert 20e6 < sizes["fp16"] < 0.6 * sizes["fp32"]
+    weights = sum(each.numel() for each in forms[0].model.parameters())
+    assert 1.9 * weights < sizes["fp16"] < 0.6 * sizes["fp32"]
 
 
 def test_graphs_keep_tensorrt_10s_rules(forms):
@@ -120,3 +123,13 @@ def test_vgg_skips_come_after_pooling():
     ]
     assert [type(layer).__name__ for layer in model.score] == ["Conv2d", "ReLU", "Conv2d"]
     assert model.score[0].weight.shape == (4096, 512, 1, 1)
+
+
+def test_mobilenet_takes_timms_and_torchvisions_weights_alike(tmp_path):
+    timm, image = pytest.importorskip("timm"), torch.randn(1, 3, 64, 64)
+    theirs = timm.create_model("mobilenetv3_large_100"), torchvision.models.mobilenet_v3_large()
+    for classifier, features in zip(theirs, ("forward_features", "features"), strict=True):
+        torch.save(enlivened(classifier).state_dict(), tmp_path / "w.pth")
+        backbone = FCN(Architecture(backbone="mobilenetv3"), 2).backbone.eval()
+        load_imagenet_weights(backbone, "mobilenetv3", tmp_path / "w.pth")
+        assert torch.allclose(backbone(image)[32], getattr(classifier, features)(image), atol=1e-3)

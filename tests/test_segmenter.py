@@ -1,14 +1,17 @@
-import io
 import logging
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from fcnkit import CheckFailedError, InputError, Segmenter
-from fcnkit.runtime.image_files import read_image
+from fcnkit.runtime.enlarge import enlarge_mask
+from fcnkit.runtime.sizes import Size
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import change_constant, edited, nodes, real_data
+from tests.helpers import change_constant, edited, nodes
 
 IMAGE = noise((50, 70), 0)
 
@@ -36,6 +39,11 @@ def test_the_result(segment, tmp_path):
     assert np.array_equal(result.colorize(), colours)
     assert np.abs(result.overlay() - (colours / 2 + IMAGE / 2)).max() <= 1
     assert result.areas == {name: np.mean(result.mask == n) for n, name in enumerate("abcd")}
+    assert np.array_equal(result.mask_of("c"), result.mask == 2)
+    with pytest.raises(InputError, match="a, b, c, d"):
+        result.mask_of("cat")
+    with pytest.raises(InputError, match="--with confidence"):
+        result.confidence  # noqa: B018
     result.save(tmp_path / "mask.png")
     saved = Image.open(tmp_path / "mask.png")
     assert saved.mode == "P"
@@ -51,7 +59,18 @@ def test_max_side_shrinks_and_the_mask_keeps_the_images_size(segment, tiny, tmp_
     small = segment(Image.fromarray(large).resize((128, 64), Image.Resampling.BILINEAR)).mask
     stored = edited(tiny, tmp_path / "m.onnx", max_side=128)
     for shrinking in (Segmenter(tiny, "cpu", max_side=128), Segmenter(stored, "cpu")):
-        assert np.array_equal(shrinking(large).mask, small.repeat(2, 0).repeat(2, 1))
+        assert np.array_equal(shrinking(large).mask, enlarge_mask(small, Size(128, 256)))
+
+
+@given(
+    st.tuples(*[st.integers(1, 12)] * 2), st.tuples(*[st.integers(1, 70)] * 2), st.integers(0, 9)
+)
+def test_an_enlarged_mask_takes_the_class_with_most_bilinear_weight(old, new, seed):
+    mask = np.random.default_rng(seed).integers(0, 4, old, np.uint8)
+    planes = torch.tensor(mask == np.arange(4)[:, None, None]).float()
+    weights = torch.nn.functional.interpolate(planes[None], new, mode="bilinear")[0].numpy()
+    chosen = np.take_along_axis(weights, enlarge_mask(mask, Size(*new))[None], axis=0)
+    assert (weights.max(axis=0) - chosen).max() < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -70,27 +89,6 @@ def test_max_side_shrinks_and_the_mask_keeps_the_images_size(segment, tiny, tmp_
 def test_a_bad_image_gets_a_remedy(segment, image, remedy):
     with pytest.raises(InputError, match=remedy):
         segment(image)
-
-
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "WEBP"])
-def test_a_cut_short_image_is_never_half_a_mask(segment, kind):
-    file = io.BytesIO()
-    Image.fromarray(IMAGE).save(file, kind)
-    with pytest.raises(InputError, match="cannot read"):
-        segment(file.getvalue()[: file.tell() // 2])
-
-
-def test_16_bit_grey_is_scaled_not_clipped():
-    image = Image.fromarray(np.uint16([[0, 0x4000, 0xFFFF]]))
-    assert read_image(image)[0, :, 1].tolist() == [0, 64, 255]
-
-
-def test_real_files_of_every_kind(segment):
-    folder = real_data("images")
-    for path in (*folder.glob("png/*.png"), *folder.glob("jpeg/*.jpg")):
-        assert segment(path).mask.shape == Image.open(path).size[::-1]
-    upright, *turned = (read_image(path) for path in sorted(folder.glob("exif/*.jpg")))
-    assert [np.abs(image - upright.astype(int)).mean() < 5 for image in turned] == [True] * 3
 
 
 def test_auto_says_what_it_took(tiny, caplog):

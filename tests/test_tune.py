@@ -1,16 +1,15 @@
 import copy
 import itertools
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from fcnkit.data.dataset import Dataset
-from fcnkit.data.options import DataOptions
+from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.convert import Converter
+from fcnkit.export.passes.int8 import Int8Plan
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint
@@ -20,7 +19,7 @@ from fcnkit.train.prune import prune
 from fcnkit.train.recipe import Recipe
 from fcnkit.workflows.tune import search
 from fcnkit.workflows.tune.trials import Budget
-from tests.helpers import fcnkit, lively_checkpoint
+from tests.helpers import fcnkit, lively_checkpoint, training_split
 
 
 @pytest.fixture
@@ -61,7 +60,7 @@ def test_a_budget_holds_each_class_too():
     assert verdicts == [True, False, False, False]
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "vgg16"])
+@pytest.mark.parametrize("backbone", ["resnet18", "vgg16", "mobilenetv3"])
 def test_a_pruned_network_is_smaller_and_its_checkpoint_opens(backbone, tmp_path):
     checkpoint, inputs = (
         lively_checkpoint(Architecture(backbone=backbone)),
@@ -71,7 +70,10 @@ def test_a_pruned_network_is_smaller_and_its_checkpoint_opens(backbone, tmp_path
     prune(checkpoint.model, 0.75, [inputs])
     checkpoint.save(tmp_path / "pruned.pt")
     loaded = Checkpoint.load(tmp_path / "pruned.pt").model
-    assert sum(each.numel() for each in loaded.parameters()) < 0.8 * before
+    assert (
+        sum(each.numel() for each in loaded.parameters())
+        < (0.9 if "mobile" in backbone else 0.8) * before
+    )
     assert torch.equal(loaded(inputs), checkpoint.model(inputs))
 
 
@@ -87,7 +89,7 @@ def test_pruning_a_redundant_channel_changes_nothing():
 
 
 def test_distilling_brings_the_student_nearer(source, small_crops, monkeypatch):
-    teacher, split = Checkpoint.load(source[0]), Dataset(source[1], DataOptions()).split("train")
+    teacher, split = Checkpoint.load(source[0]), training_split(source[1])
     torch.manual_seed(0)
     batches = distil.endless_inputs(split, teacher.spec, torch.device("cpu"))
     student, unseen = copy.deepcopy(teacher.model), next(batches)
@@ -103,7 +105,11 @@ def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, 
     monkeypatch.setattr(search, "distil", lambda *arguments: distil.distil(*arguments[:3], 2))
     # Latency decides nothing here: each trial that fits replaces the last.
     monkeypatch.setattr(search, "WORTHWHILE", np.inf)
-    report = fcnkit("tune", *source, "--max-drop", 10, "--engine", "cpu", "--json").json
+    draw_shapes(tmp_path / "more", {"frame": 3}, Size(128, 192), seed=7)
+    options = ["--max-drop", 10, "--engine", "cpu", "--unlabelled", tmp_path / "more/JPEGImages"]
+    done = fcnkit("tune", *source, *options, "--json")
+    assert "3 unlabelled images" in done.err
+    report = done.json
     model, weights, plot = (tmp_path / f"fcn8s.tuned.{end}" for end in ("onnx", "pt", "png"))
     chosen = report["chosen"]
     assert (chosen["settings"]["precision"], chosen["settings"]["pruned"]) == ("int8", 0.25)
@@ -120,16 +126,12 @@ def test_with_nothing_faster_it_writes_the_plain_export(source, tmp_path):
 
 
 def test_the_most_sensitive_layer_is_found(source):
-    checkpoint, split = Checkpoint.load(source[0]), Dataset(source[1], DataOptions()).split("train")
+    checkpoint, split = Checkpoint.load(source[0]), training_split(source[1])
     block = checkpoint.model.backbone.layer2[1]
     block.bn1.bias.data[0], block.conv2.weight.data[:, 0] = 1e5, 0  # ruins the range between them
-    few = replace(split, pairs=split.pairs[:8])
-    searcher = search.Search(checkpoint, few, None, "cpu", None, 192)
-    searcher._deadline, converter = (
-        np.inf,
-        Converter(ModuleSource(checkpoint.model, checkpoint.spec)),
-    )
-    assert set(searcher._by_sensitivity(converter)[:2]) == set(converter.int8_layers()[8:10])
+    converter = Converter(ModuleSource(checkpoint.model, checkpoint.spec))
+    ranked = converter.by_sensitivity([pair.image for pair in split.pairs[:8]], "cpu")
+    assert set(ranked[:2]) == set(list(Int8Plan(converter._plain, "cpu").layers)[8:10])
 
 
 def test_losing_a_stray_class_hides_no_loss():

@@ -83,8 +83,8 @@ def export(
         print(table([("on images kept out of calibration", f"IoU with {original}"), *by_class]))
     print(
         f"wrote {done.path} ({done.path.stat().st_size / 1e6:.1f} MB): "
-        f"{done.parity.pixel_agreement:.4%} of {done.parity.pixels:,} pixels agree with {original}, "
-        f"over {len(done.parity.iou)} classes"
+        f"{done.parity.pixel_agreement:.4%} of {done.parity.pixels:,} pixels agree with "
+        f"{original}, over {len(done.parity.iou)} classes"
     )
 
 

@@ -100,6 +100,7 @@ def predict(
     else:
         total = len(done.results) + len(done.failed)
         print(
-            f"segmented {len(done.results)} of {total} on {done.engine}; the results are in {output}"
+            f"segmented {len(done.results)} of {total} on {done.engine}; the results are in "
+            f"{output}"
         )
     raise Exit(1 if done.failed else 0)

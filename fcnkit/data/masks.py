@@ -40,7 +40,7 @@ def index_of(key: int) -> int:
 
 @dataclass(frozen=True)
 class StoredMask:
-    """Held as runs along the rows: masks have few, so work on them costs far less than on pixels."""
+    """Held as runs along the rows: there are few, so work on them is cheap."""
 
     pixels: NDArray[np.integer]  # upright
     starts: NDArray[np.intp]

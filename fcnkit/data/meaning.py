@@ -1,4 +1,4 @@
-"""The second half of what masks mean: the classes, and each value's. Decided once for a data set."""
+"""The second half of what masks mean: the classes, and each value's."""
 
 import itertools
 import re
@@ -29,7 +29,7 @@ class Meaning:
 def decide(
     facts: Sequence[Facts], legend: Legend | None, ignore_index: int | None, model: ModelSpec | None
 ) -> Meaning:
-    """With a model, the labels are its class ids. Raises InputError if there are no classes at all."""
+    """With a model, the labels are its class ids. It is an error if no classes can be told."""
     keys = _sightings(facts)
     values = read_values(keys, legend, model)
     first = {value: keys[key].first for key, value in reversed(values.of_key.items())}
@@ -95,8 +95,8 @@ def _refuse_smoothing(
     ]
     if len(fringe) >= _FRINGE_KEYS and (legend or 2 * len(fringe) > len(keys)):
         raise InputError(
-            f"the masks, such as {fringe[0].first}, hold {len(fringe)} values or colours that occur "
-            f"only along edges, so they were smoothed or resized; {SNAP_REMEDY}"
+            f"the masks, such as {fringe[0].first}, hold {len(fringe)} values or colours that "
+            f"occur only along edges, so they were smoothed or resized; {SNAP_REMEDY}"
         )
 
 
@@ -128,7 +128,8 @@ def _void_value(
     )
     if others == [0] or two_habits or (is_spread and not count):
         raise InputError(
-            f"the masks hold {others[:20]} and, as in {first[VOID]}, 255. If that is a class of its "
+            f"the masks hold {others[:20]} and, as in {first[VOID]}, 255. If that is a class of "
+            "its "
             "own, use --ignore-index -1; if it marks unlabelled pixels, use --ignore-index 255; if "
             "it is another way to write class 1, save all masks one way"
         )

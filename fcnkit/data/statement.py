@@ -29,7 +29,7 @@ class Statement:
             )
 
     def normalisation(self, convention: Normalisation | None = None) -> Normalisation:
-        """Numbers are in the network's channel order; any above 1 puts all on a scale of 0 to 255."""
+        """Numbers are in the network's channel order; any above 1 makes all of them bytes."""
         bgr = self.bgr or bool(convention and convention.channels == "bgr")
         usual = IMAGENET if (self.mean or "").strip().lower() == "imagenet" else convention
         if usual and bgr and usual.channels == "rgb":
@@ -58,7 +58,7 @@ class Statement:
     def spec(
         self, class_count: int, convention: Normalisation | None = None
     ) -> tuple[ModelSpec, list[str]]:
-        """The spec, and what was taken for each part of it. Only a known layout has a convention."""
+        """The spec, and what was taken for each part. Only a known layout has a convention."""
         check_class_count(class_count)
         legend, taken = self.legend, self.normalisation(convention)
         if legend and legend.count != class_count:

@@ -63,7 +63,7 @@ def _look_at(reader: MaskReader, pair: Pair) -> Facts | str:
             turn, size = orientation(image), upright_size(image)
         mask = reader(pair, size, turn)
         if len(mask.keys) > MAX_KEYS:
-            return f"{pair.mask} holds {len(mask.keys):,} colours: it is smoothed, or no mask; {SNAP_REMEDY}"
+            return f"{pair.mask} has {len(mask.keys):,} colours, as if smoothed; {SNAP_REMEDY}"
         pixels = read_levels(pair.image, at_least=_DRAFT_SIDE)
     except InputError as error:
         return str(error)

@@ -1,4 +1,4 @@
-"""Gathering unlabelled pictures from a folder or a video, without those that would cheat on `val`."""
+"""Gathering unlabelled pictures from a folder or a video, without any that are in `val`."""
 
 import hashlib
 from collections import Counter

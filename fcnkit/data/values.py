@@ -91,7 +91,7 @@ def _colour_table(
     legend: Legend | None,
     model: ModelSpec | None,
 ) -> dict[Colour, int]:
-    """The first colour map that takes every colour to a class, or else the one that explains most."""
+    """The first colour map that takes every colour to a class, or else that explains most."""
     found = set(colours.values()) - {VOID_COLOUR}
     model_ids = (model.label_ids or range(len(model.classes))) if model else None
     ids = (legend.ids or range(legend.count)) if legend else model_ids

@@ -58,12 +58,12 @@ class Converter:
         return self._file(graph, probes, raw=False, precision="int8", target=target)
 
     def int8_forms(self, images: Sequence[Path], target: str) -> Iterator[tuple[int, ModelFile]]:
-        """With none of its layers left in float, then the most sensitive 1, 2, 4, up to half."""
+        """With none of its layers left in float, then the most sensitive 1, 2, 4, up to most."""
         yield 0, self.in_int8(images, target)
-        layers, count = self.by_sensitivity(images, target), 1
-        while 2 * count <= len(layers):
+        layers = self.by_sensitivity(images, target)
+        doublings = [1 << power for power in range((len(layers) // 2).bit_length())]
+        for count in sorted({*doublings, len(layers) * 3 // 4, len(layers) * 7 // 8} - {0}):
             yield count, self.in_int8(images, target, layers[:count])
-            count *= 2
 
     def by_sensitivity(self, images: Sequence[Path], target: str) -> list[str]:
         """First, the layer that changes the scores most when it alone is quantised."""

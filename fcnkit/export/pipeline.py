@@ -84,7 +84,9 @@ def export(
     converter, notes = Converter(original, str(path), extra), list(original.notes)
     if samples and target:
         model, parity, count = _first_sound_int8(converter, samples, target)
-        notes += [f"the {count} most sensitive layers stay in float"] * (count > 0)
+        notes += [f"the {count} most sensitive layers stay in float; `bench` shows the cost"] * (
+            count > 0
+        )
     else:
         model = at_precision(converter.in_float(raw=raw), precision)
         parity = check(model, original)
@@ -142,7 +144,7 @@ _REMEDIES = {
     "fp32": "the network must compute the same at every size, and without randomness: one that "
     "keeps a size from its trace, or branches on it, works only at that size",
     "fp16": "export it in fp32",
-    "int8": "leaving up to half of its layers in float did not mend that: calibrate on more images "
+    "int8": "leaving most of its layers in float did not mend that: calibrate on more images "
     "like those that it will see, or export it in fp32",
 }
 

@@ -1,4 +1,4 @@
-"""Networks that fcnkit runs but does not train, with the tensor names that their makers gave them."""
+"""Networks that fcnkit runs but does not train, with their makers' tensor names."""
 
 import torchvision
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ class TorchvisionFCN(Network):
 
 
 class PaperFCN(Network):
-    """The VGG16 networks of Long, Shelhamer and Darrell, as pytorch-fcn converts them from Caffe."""
+    """The VGG16 networks of Long, Shelhamer and Darrell, as pytorch-fcn has them from Caffe."""
 
     _WIDTHS = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
     # Each skip: the upsampler before it, its pooling stage, its crop, and FCN8sAtOnce's factor.

@@ -50,7 +50,7 @@ def built_and_filled(option: str, weights: Path, class_count: int | None) -> nn.
     while hasattr(module, "_orig_mod") or isinstance(module, nn.DataParallel):
         module = getattr(module, "_orig_mod", None) or module.module
 
-    # The network's own top layer may be called `module`; or the file may add a name, as Lightning does.
+    # The network's top layer may be called `module`; or the file adds a name, as Lightning's do.
     wanted = module.state_dict().keys()
     variants = [
         tensors,

@@ -25,8 +25,10 @@ class _Ignored:
 
 
 _HARMLESS = [
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *(f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
+    "numpy.core.multiarray.scalar", "numpy.core.multiarray._reconstruct",
+    "numpy._core.multiarray.scalar", "numpy._core.multiarray._reconstruct",
+    "pathlib.PosixPath", "pathlib._local.PosixPath",
+    "pathlib.WindowsPath", "pathlib._local.WindowsPath",
     "numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace",
     "datetime.datetime", "datetime.date", "datetime.timedelta", "builtins.range",
     "builtins.frozenset", "torch.torch_version.TorchVersion",

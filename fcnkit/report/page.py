@@ -26,7 +26,8 @@ table{border-collapse:collapse}td,th{padding:.15rem .6rem;text-align:right}
 th[scope=row]{text-align:left;font-weight:400;white-space:nowrap}
 i{display:inline-block;width:.8em;height:.8em;margin-right:.4em;border:1px solid #888}
 .wide{overflow-x:auto}.matrix td{padding:.15rem .3rem;font-size:12px;min-width:1.4rem}
-.matrix th[scope=col]{writing-mode:vertical-rl;rotate:180deg;text-align:left;font-weight:400;padding:.3rem 0}
+.matrix th[scope=col]{writing-mode:vertical-rl;rotate:180deg;text-align:left;
+font-weight:400;padding:.3rem 0}
 figure{margin:0 0 1rem}figure img{max-width:32%;margin-right:1%}
 svg{width:26rem;max-width:100%;font-size:11px}polyline{fill:none;stroke-width:2}
 """
@@ -139,6 +140,7 @@ def _figure(split: Split, place: int, miou: float, segment: Segmenter) -> str:
     for text, picture in pictures.items():
         file = io.BytesIO()
         picture.save(file, "JPEG", quality=85)
-        tags += f'<img alt={text} src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
+        data = base64.b64encode(file.getvalue()).decode()
+        tags += f'<img alt={text} src="data:image/jpeg;base64,{data}">'
     name = escape(split.facts[place].pair.image.name)
     return f"<figure>{tags}<figcaption>{name}: mIoU {miou:.1%}</figcaption></figure>"

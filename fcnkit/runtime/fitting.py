@@ -88,8 +88,8 @@ class Fitter:
             log.warning(
                 "an image is %s, and the model was trained on none longer than %d; it runs at full "
                 "resolution. If it shows the same kind of scene with more pixels, as a phone photo "
-                "does, shrink it with max_side=%d (--max-side); if it shows more ground at the same "
-                "scale, as an aerial picture does, tile=%d (--tile) says so",
+                "does, shrink it with max_side=%d (--max-side); if it shows more ground at the "
+                "same scale, as an aerial picture does, tile=%d (--tile) says so",
                 size, usual, usual, max(TILE, 4 * self._margin),
             )  # fmt: skip
 

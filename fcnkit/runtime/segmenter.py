@@ -109,7 +109,7 @@ class Segmenter:
         return self._in_order(enumerate(frames), channels)
 
     def warm_up(self, size: SizeLike) -> None:
-        """Pay now what the first frames of this (height, width) would cost, in calls or a stream."""
+        """Pay now what the first frames of this (height, width) would cost."""
         frame = np.broadcast_to(np.uint8(128), Size.of(size))
         for _ in range(WARM_UP_FRAMES if self._fitter.runs_whole(Size.of(size)) else 1):
             self(frame)

@@ -59,5 +59,6 @@ def check_run_size(batch: int, size: Size) -> None:
     if batch * round_up(size.height) * round_up(size.width) > MAX_PIXELS:
         raise InputError(
             f"the input is {batch} of {size.spelled_out()}, and one run takes at most "
-            f"{MAX_PIXELS:,} pixels; shrink it with max_side (--max-side), or tile it with tile (--tile)"
+            f"{MAX_PIXELS:,} pixels; shrink it with max_side (--max-side), or tile it with tile "
+            "(--tile)"
         )

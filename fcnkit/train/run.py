@@ -122,7 +122,8 @@ class _Run:
         )
         settings = {
             **asdict(checkpoint.fcn.architecture),
-            **asdict(replace(recipe, unlabelled=None)),  # which the fingerprint covers
+            **asdict(recipe),
+            "unlabelled": bool(recipe.unlabelled),  # the fingerprint says which
             "max_side": self._spec.max_side,
             "the number of processes": team.size,
             "the data's fingerprint": digest.hexdigest()[:12],

@@ -115,7 +115,8 @@ def _upgraded(model: ModelProto, name: str) -> ModelProto:
             model = version_converter.convert_version(model, OPSET)
     except Exception as error:  # the converter's C++ raises several kinds
         raise ModelError(
-            f"{name} cannot be brought to opset {OPSET} ({str(error)[:200]}); export it at that opset"
+            f"{name} cannot be brought to opset {OPSET} ({str(error)[:200]}); export it at that "
+            "opset"
         ) from error
     # Older exporters list weights as inputs too, which keeps them from being folded.
     constants = {tensor.name for tensor in model.graph.initializer}

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from fcnkit.export.sources.base import PROBE_SIZE
 from fcnkit.export.sources.searched_probes import search_probes
@@ -20,6 +21,7 @@ from fcnkit.runtime.spec import ModelSpec
 ROWS, COLUMNS = 2, 3  # of blocks
 MIN_PROBES, MAX_PROBES = 2, 8
 MIN_STEPS, MAX_STEPS = 8, 40
+MAX_WORK = 2e11  # operations, after which a large network settles for two classes
 ENOUGH = 0.25  # of a class's blocks must come out as that class
 
 
@@ -42,6 +44,9 @@ def make_probes(module: nn.Module, spec: ModelSpec) -> Probes:
         for cell in (16, 4, 2)
     ]
     optimiser = torch.optim.Adam([layer.requires_grad_() for layer in layers], lr=0.15)
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        module(torch.zeros(1, 3, *PROBE_SIZE))
+    work = count * counter.get_total_flops()
     with torch.enable_grad():
         for step in range(MAX_STEPS):
             pattern = sum(
@@ -49,11 +54,14 @@ def make_probes(module: nn.Module, spec: ModelSpec) -> Probes:
             )
             pixels = 255 * torch.sigmoid(torch.as_tensor(pattern))
             scores = module(standardise(pixels, spec))
-            hits = torch.bincount(targets[scores.max(dim=1).indices == targets], minlength=255)
-            if (
-                step >= MIN_STEPS
-                and (hits >= ENOUGH * targets.flatten().bincount(minlength=255)).all()
-            ):
+            best = scores.max(dim=1).indices
+            hits, wanted = (
+                each.bincount(minlength=255)
+                for each in (targets[best == targets], targets.flatten())
+            )
+            found = (hits >= ENOUGH * wanted)[wanted > 0]
+            is_costly = step * work >= MAX_WORK
+            if (step >= MIN_STEPS and found.all()) or (is_costly and found.sum() >= 2):
                 break
             if not scores.requires_grad:  # the module's own code turns gradients off
                 return search_probes(partial(numpy_scores, module, spec), PROBE_SIZE)

@@ -36,8 +36,8 @@ def plain_graph(module: nn.Module, class_count: int) -> ModelProto:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ModelError(
             f"PyTorch cannot export the module ({cause}); it must take any batch, and any height "
-            f"and width that are multiples of {GRID}, with no size fixed in its code and no branch on "
-            "a tensor's values"
+            f"and width that are multiples of {GRID}, with no size fixed in its code and no "
+            "branch on a tensor's values"
         ) from error
     assert program is not None
     model = program.model_proto

@@ -102,7 +102,8 @@ class GpuEngine(Engine):
             source = DeviceFrame.borrow(frame, pipeline.upload, slot.uploaded)
             if not runs_whole(source.size):
                 raise InputError(
-                    f"the GPU frame is {source.size.spelled_out()}, which must be resized or tiled, "
+                    f"the GPU frame is {source.size.spelled_out()}, which must be resized or "
+                    "tiled, "
                     "and only host images are; resize it on the GPU, or drop max_side and tile"
                 )
             self._check((1, *source.size))

@@ -87,6 +87,6 @@ def _load(teacher: str) -> Any:
     except Exception as error:  # the hub passes on its HTTP client's own errors
         cause = str(error).strip().splitlines()[0][:200]
         raise SetupError(
-            f"cannot load the teacher {teacher} ({cause}); --teacher takes a DINOv2 model's name on "
-            "huggingface.co, or a folder with its config.json and model.safetensors"
+            f"cannot load the teacher {teacher} ({cause}); --teacher takes a DINOv2 model's name "
+            "on huggingface.co, or a folder with its config.json and model.safetensors"
         ) from error

@@ -25,7 +25,7 @@ class Mimic(nn.Module):
         )
 
     def forward(self, features: Features, scores: Tensor, hints: Tensor) -> Tensor:
-        """`hints` are the teacher's features at stride 8, and last a channel that is 0 on padding."""
+        """`hints` are the teacher's features at stride 8, then a plane that is 0 on padding."""
         wanted, inside = hints[:, :-1], hints[:, -1]
         soft = (self._probe(wanted).float() / TEMPERATURE).log_softmax(1)
         given = functional.interpolate(scores.float(), soft.shape[2:], mode="bilinear")

@@ -1,0 +1,71 @@
+"""Each program in examples/ gives the Python mask."""
+
+import io
+import os
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fcnkit import Segmenter
+from fcnkit.workflows.tiny_model import noise
+from tests.helpers import CHECKOUT, run, write_video
+
+EXAMPLES = CHECKOUT / "examples"
+IMAGE = noise((50, 70), 0)
+
+
+def test_the_camera_loop(tiny, tmp_path):
+    frames = [
+        np.full((64, 64, 3), colour, np.uint8)
+        for colour in ((250, 0, 0), (0, 0, 250), (0, 250, 250))
+    ]
+    video = write_video(tmp_path / "a.mp4", frames, [0, 40, 80])
+    shown = run(sys.executable, EXAMPLES / "camera.py", tiny, video, "--no-window", folder=tmp_path)
+    rgb, bgr = (Segmenter(tiny).batch(frames, channels=order) for order in ("rgb", "bgr"))
+    right, wrong = ([max(each.areas, key=each.areas.get) for each in found] for found in (rgb, bgr))
+    assert shown.split()[1::2] == right != wrong
+
+
+def test_the_http_service(tiny):
+    Image.fromarray(IMAGE).save(file := io.BytesIO(), "PNG")
+    command = [sys.executable, EXAMPLES / "service.py", tiny, "0"]
+    post = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as service:
+        try:
+            url = f"http://127.0.0.1:{service.stdout.readline().split()[-1]}"
+            with pytest.raises(urllib.error.HTTPError, match="400"):
+                post(url, b"no image")
+            assert np.array_equal(
+                Image.open(post(url, file.getvalue())), Segmenter(tiny)(IMAGE).mask
+            )
+        finally:
+            service.kill()
+
+
+@pytest.mark.heavy
+def test_a_folder_on_ray(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    (tmp_path / "in/sub").mkdir(parents=True)
+    Image.fromarray(IMAGE).save(tmp_path / "in/sub/a.png")
+    (tmp_path / "in/bad.jpg").write_text("no image")
+    command = [sys.executable, EXAMPLES / "ray_folder.py", tiny, "in", "out"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "bad.jpg: cannot read" in done.stderr) == (1, True), done.stderr
+    assert np.array_equal(Image.open(tmp_path / "out/sub/a.png.png"), Segmenter(tiny)(IMAGE).mask)
+
+
+@pytest.mark.heavy
+def test_the_cpp_program(exported, tmp_path):
+    library = f"-DCMAKE_PREFIX_PATH={os.environ['ONNXRUNTIME_ROOT']}"
+    run("cmake", "-S", EXAMPLES / "cpp", "-B", "build", library, folder=tmp_path)
+    run("cmake", "--build", "build", folder=tmp_path)
+    Image.fromarray(IMAGE).save(tmp_path / "a.ppm")
+    run(tmp_path / "build/segment", exported, "a.ppm", "a.pgm", folder=tmp_path)
+    expected = Segmenter(exported, "cpu")(IMAGE).mask
+    assert len(np.unique(expected)) > 1
+    assert np.mean(np.asarray(Image.open(tmp_path / "a.pgm")) == expected) > 0.999

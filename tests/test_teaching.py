@@ -1,0 +1,121 @@
+"""`train --unlabelled`, with a tiny untrained DINOv2: colour tells the drawn classes apart."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import Dinov2Config, Dinov2Model
+
+from fcnkit.data.dataset import read_dataset
+from fcnkit.data.options import DataOptions
+from fcnkit.data.shapes import draw_shapes
+from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
+from fcnkit.models import load_model
+from fcnkit.models.weights import weights_hash
+from fcnkit.runtime.sizes import Size
+from fcnkit.train import resume
+from fcnkit.train.batches import Batches
+from fcnkit.train.recipe import Recipe
+from fcnkit.train.teaching.lessons import Lessons
+from fcnkit.train.team import Team
+from tests.helpers import fcnkit, skip_with_a_gpu, write_video
+
+
+def tiny_teacher(folder, scale=1):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 1}
+    model = Dinov2Model(Dinov2Config(**sizes, patch_size=8, image_size=32))
+    model.embeddings.patch_embeddings.projection.weight.data *= scale
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.setenv("FCNKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("fcnkit.train.run._Run._collapse", lambda *_: None)
+    draw_shapes(tmp_path / "data", {"train": 8, "val": 3}, Size(64, 96))
+    draw_shapes(tmp_path / "more", {"frame": 6}, Size(64, 96), seed=1)
+    return tmp_path / "data", tmp_path / "more/JPEGImages"
+
+
+def test_the_cache_resuming_and_a_planted_val_image(data, tmp_path, monkeypatch):
+    skip_with_a_gpu()  # where some gradients are summed in no fixed order
+    planted = Image.open(data[0] / "JPEGImages/val001.jpg").resize((144, 96))
+    planted.transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(data[1] / "other.jpg", quality=50)
+    before = sorted(tmp_path.glob("[dm]*/**/*"))
+    arguments = [
+        "train",
+        data[0],
+        "--unlabelled",
+        data[1],
+        "--teacher",
+        tiny_teacher(tmp_path / "t"),
+    ]
+    arguments += ["--no-pretrained", "--epochs", 2, "-o"]
+    log = fcnkit(*arguments, tmp_path / "whole.pt").err
+    assert "6 unlabelled images; left out 1 that are in val" in log
+    assert (
+        log.index("with one linear layer: mIoU")
+        < log.index("looked at 17 images")
+        < log.index("epoch 1")
+    )
+    assert "6 model-labelled" in (tmp_path / "whole.html").read_text()
+    assert sorted(tmp_path.glob("[dm]*/**/*")) == before
+
+    def stop(stored, path, write=resume.write_tensors):
+        write(stored, path)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(resume, "write_tensors", stop)
+        assert "looked at 0 images" in fcnkit(*arguments, tmp_path / "parts.pt", status=130).err
+    next((tmp_path / "cache").rglob("*.npz")).write_text("damaged")
+    assert "looked at 1 images" in fcnkit(*arguments, tmp_path / "parts.pt", "--resume").err
+    assert (
+        len({weights_hash(load_model(tmp_path / f"{name}.pt")) for name in ("whole", "parts")}) == 1
+    )
+
+
+def test_a_teacher_that_sees_nothing_stops_the_run(data, tmp_path):
+    options = [
+        "--unlabelled",
+        data[1],
+        "--teacher",
+        tiny_teacher(tmp_path / "t", scale=0),
+        "--no-pretrained",
+    ]
+    assert (
+        "too weak to help"
+        in fcnkit("train", data[0], *options, "-o", tmp_path / "m.pt", status=1).err
+    )
+    assert list(tmp_path.glob("m.*")) == []
+
+
+def test_a_videos_still_frames_are_skipped(data, tmp_path):
+    shutil.copy(data[0] / "JPEGImages/val000.jpg", data[1])
+    frames = np.array([Image.open(path) for path in sorted(data[1].iterdir())]).repeat(3, axis=0)
+    video = write_video(tmp_path / "v.mp4", frames, range(0, 300 * len(frames), 300))
+    found = gather_unlabelled(video, read_dataset(DataOptions(data[0]), ["train", "val"]))
+    assert (len(found.paths), sorted(found.left_out.values())) == (6, [3, 12])
+
+
+def test_the_teachers_features_follow_each_crop(data):
+    """With the masks' own one-hot planes as features, they must come out as the crops' labels."""
+    dataset = read_dataset(DataOptions(data[0]), ["train", "val"])
+    split = dataset.splits["train"]
+
+    class Echo(Lessons):
+        def features(self, index):
+            return torch.tensor(split[index][1] == np.arange(4)[:, None, None]).float()
+
+    batches = Batches(
+        Echo(split, Unlabelled(), probe=True), split.spec, Recipe(), Team(torch.device("cpu"))
+    )
+    for epoch in range(3):
+        ((_, labels, hints),) = batches.epoch(epoch)
+        centres = labels[:, 4::8, 4::8]
+        assert (hints[:, :-1].argmax(dim=1) == centres)[centres != 255].float().mean() > 0.96
+        assert hints[:, -1][centres == 0].mean() > 0.96
