@@ -1,16 +1,23 @@
 PYTHON ?= python3
-VOC ?= $(or $(FCNKIT_TEST_DATA),../shared/data)/voc-subset
+DATA := $(or $(FCNKIT_TEST_DATA),../shared/data)
+VOC ?= $(DATA)/voc-subset
+UNLABELLED ?= $(DATA)/voc-unlabelled
 BIN := .venv/bin
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test lint models tuned race gpu-check
+.PHONY: demo test test-heavy lint models tuned taught race race-training race-runtime gpu-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
 
 test: lint
 	$(BIN)/pytest
+
+# Large imported networks, Ray, and C++: ONNXRUNTIME_ROOT holds ONNX Runtime's include/ and lib/.
+test-heavy: .venv/dev-ready
+	$(BIN)/python -m pip install --quiet "ray[data]"
+	$(BIN)/pytest -m heavy
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
@@ -28,6 +35,14 @@ trained/fcn32s.pt: | .venv/demo-ready
 	$(BIN)/fcnkit train "$(VOC)" -o $@ --model fcn32s --upsample learned --epochs 5 \
 		--batch-size 36 --crop 320x480 --optimizer sgd --lr 0.01 --weight-decay 0.001 --no-augment
 
+trained/fcn8s.onnx: trained/fcn8s.pt
+	$(BIN)/fcnkit export $<
+
+taught: trained/taught.pt
+
+trained/taught.pt: | .venv/dev-ready
+	$(BIN)/fcnkit train "$(VOC)" --unlabelled "$(UNLABELLED)" -o $@
+
 tuned: trained/fcn8s.tuned.onnx
 
 trained/fcn8s.tuned.onnx: trained/fcn8s.pt
@@ -37,6 +52,17 @@ race: models .venv/race-ready
 	$(BIN)/python -m benchmarks.race_cpu "$(VOC)"
 	$(BIN)/python -m benchmarks.race_models "$(VOC)/JPEGImages"
 	$(BIN)/python -m benchmarks.race_predict "$(VOC)/JPEGImages"
+	$(BIN)/python -m benchmarks.race_imports "$(VOC)/JPEGImages"
+
+race-training: .venv/dev-ready
+	$(BIN)/python -m benchmarks.race_train "$(VOC)"
+	$(BIN)/python -m benchmarks.model_table "$(VOC)"
+	$(BIN)/python -m benchmarks.cracks
+
+race-runtime: trained/fcn8s.onnx .venv/dev-ready
+	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.large_images "$(UNLABELLED)"
+	$(BIN)/python -m benchmarks.race_video "$(UNLABELLED)"
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check

@@ -17,7 +17,7 @@ import torch
 from benchmarks.cpu_peers import Entrant, file_of, script_of, stream_of
 from benchmarks.race_files import prepare, with_classes
 from benchmarks.weights import TRAINED, checkpoint_for
-from fcnkit.data.dataset import Dataset
+from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
 from fcnkit.measure.latency import PAUSE_SECONDS, race
@@ -155,8 +155,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the VOC folder that `make models` trained on")
     parser.add_argument("--only", default="", help="part of a case's name; `val` is the last")
     arguments = parser.parse_args()
-    dataset = Dataset(arguments.data, DataOptions())
-    training, validation = dataset.layout.pairs("train"), dataset.split("val")
+    splits = read_dataset(DataOptions(arguments.data), ["train", "val"]).splits
+    training, validation = splits["train"].pairs, splits["val"]
     calibration = [pair.image for pair in training[:: len(training) // CALIBRATION_IMAGES]]
     photos = [validation[index][0] for index in range(PHOTOS)]
 

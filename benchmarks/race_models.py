@@ -1,4 +1,4 @@
-"""All twelve models against the stock ONNX Runtime script: same weights, same photos, fp32."""
+"""Every kind of model against the stock ONNX Runtime script: same weights, same photos, fp32."""
 
 import argparse
 import itertools

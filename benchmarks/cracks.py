@@ -1,0 +1,48 @@
+"""Are thin, rare regions learned with no option? Draws 3000x4000 grey images with 6-pixel cracks."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from benchmarks.weights import TRAINED
+from fcnkit.cli import main
+from fcnkit.runtime.image_files import save_image
+
+HEIGHT, WIDTH, CRACK_WIDTH = 3000, 4000, 6
+
+
+def concrete(random: np.random.Generator) -> tuple[Image.Image, Image.Image]:
+    """Stains and dark spots are there so that darkness alone does not tell a crack."""
+    surface = random.normal(140, 10, (HEIGHT, WIDTH))
+    for cell, depth in ((400, 15), (40, 8), (8, 6)):
+        coarse = random.normal(0, depth, (HEIGHT // cell, WIDTH // cell)).astype(np.float32)
+        surface += np.asarray(
+            Image.fromarray(coarse).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC)
+        )
+    mask, spots = Image.new("L", (WIDTH, HEIGHT)), Image.new("L", (WIDTH, HEIGHT))
+    for _ in range(2):
+        turns = random.uniform(0, 2 * np.pi) + random.normal(0, 0.3, 40).cumsum()
+        steps = 20 * np.stack([np.cos(turns), np.sin(turns)], axis=1)
+        points = random.uniform(0.2, 0.8, 2) * (WIDTH, HEIGHT) + steps.cumsum(axis=0)
+        ImageDraw.Draw(mask).line(points.ravel().tolist(), 255, CRACK_WIDTH, joint="curve")
+    for place in random.uniform(0, 1, (300, 2)) * (WIDTH, HEIGHT):
+        ImageDraw.Draw(spots).circle(place.tolist(), random.uniform(3, 14), 255)
+    surface -= 45 / 255 * np.maximum(np.asarray(mask), np.asarray(spots))
+    return Image.fromarray(surface.clip(0, 255).astype(np.uint8)), mask
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=5)
+    folder: Path = TRAINED / "cracks"
+    for number in range(parser.parse_args().images):
+        image, mask = concrete(np.random.default_rng(number))
+        print(f"cracks cover {np.mean(np.asarray(mask) > 0):.3%}")
+        save_image(image, folder / f"images/wall{number}.jpg")
+        save_image(mask, folder / f"masks/wall{number}.png")
+    try:
+        main(["train", str(folder), "-o", str(TRAINED / "cracks.pt")])
+    finally:
+        main(["eval", str(TRAINED / "cracks.pt"), str(folder)])
