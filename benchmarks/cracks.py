@@ -1,4 +1,4 @@
-"""Are thin, rare regions learned with no option? Draws 3000x4000 grey images with 6-pixel cracks."""
+"""Are thin, rare regions learned with no option? 6-pixel cracks in 3000x4000 grey images."""
 
 import argparse
 from pathlib import Path

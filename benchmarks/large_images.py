@@ -42,7 +42,8 @@ def seams(photos: list[Path]) -> None:
                 view[span.kept.start - NEAR : span.kept.start + NEAR] = True
         agreeing.append(np.mean((whole(image).mask == tiled(image).mask)[near]))
     print(
-        f"margin {whole.spec.margin}: near seams {np.mean(agreeing):.3%} agree, at worst {min(agreeing):.3%}"
+        f"margin {whole.spec.margin}: near seams {np.mean(agreeing):.3%} agree, at worst "
+        f"{min(agreeing):.3%}"
     )
 
 

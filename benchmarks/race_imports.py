@@ -65,7 +65,8 @@ def race_network(name: str, photos: list[np.ndarray]) -> None:
     times = race(calls, rounds=3, turn_seconds=0.3, warm_up=1)
     for title, each in times.items():
         print(
-            f"| {name} | {title} | {each.p50_ms:.1f} ms | {each.p50_ms / times['fcnkit'].p50_ms:.2f}x |"
+            f"| {name} | {title} | {each.p50_ms:.1f} ms | "
+            f"{each.p50_ms / times['fcnkit'].p50_ms:.2f}x |"
         )
 
 

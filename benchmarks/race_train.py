@@ -85,7 +85,8 @@ def race_loops(split: Split) -> None:
     fastest = min(each.p50_ms for name, each in times.items() if "plain" in name)
     for name, each in times.items():
         print(
-            f"| {name} | {1000 * len(split) / each.p50_ms:.1f} images/s | {fastest / each.p50_ms:.2f}x |"
+            f"| {name} | {1000 * len(split) / each.p50_ms:.1f} images/s | "
+            f"{fastest / each.p50_ms:.2f}x |"
         )
 
 

@@ -269,3 +269,29 @@ def test_large_photos_are_shrunk_only_if_their_regions_allow(tmp_path):
     crack[600:606, 100:400] = 1
     flat_set(tmp_path / "thin", {"a": crack}, crack)
     assert suggested_max_side(training_split(tmp_path / "thin")) is None
+
+
+def test_other_data_with_no_split_is_scored_whole(tmp_path):
+    trained = read_dataset(
+        flat_set(tmp_path / "a", {f"p{n}": scene(n) for n in range(10)}), ["train", "val"]
+    )
+    other = flat_set(tmp_path / "b", {f"p{n}": scene(50 + n) for n in range(10)})
+    assert len(read_dataset(other, ["val"], trained.spec).splits["val"]) == 10
+
+
+def test_doubts_about_values_are_never_settled_by_a_guess(shapes):
+    with pytest.raises(InputError, match="swap their meanings"):
+        training_split(shapes, classes="bg,box,disc,triangle")
+    change_masks(shapes, revalued([0, 1, 2, 2]))
+    with pytest.raises(InputError, match="value 0 or 1"):
+        training_split(shapes, classes="cat,dog,bird", ignore_index=0)
+    model = training_split(shapes).spec
+    change_masks(shapes, revalued([0, 7, 15]), keep_names=True)
+    with pytest.raises(InputError, match="class id 15"):
+        read_dataset(DataOptions(shapes), ["val"], model)
+    change_masks(shapes, lambda labels: revalued([0, 255])(np.sign(labels)), keep_names=True)
+    with Image.open(first_mask(shapes)) as mask:
+        mask.putpixel((0, 0), 1)
+        mask.save(first_mask(shapes))
+    with pytest.raises(InputError, match="another way to write class 1"):
+        training_split(shapes)

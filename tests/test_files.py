@@ -1,12 +1,13 @@
 """Model files: damaged, foreign, from the future, and from the past."""
 
+import contextlib
 import json
 import os
 
 import onnx
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fcnkit import FcnkitError, InputError, ModelError, Segmenter
@@ -40,6 +41,12 @@ def test_checkpoints_of_every_released_format_still_open(tmp_path):
     assert all((each == 1).all() for each in load_model(tmp_path / "old.pt").state_dict().values())
 
 
+@pytest.mark.parametrize("path", sorted(CHECKOUT.glob("tests/formats/*.pt")), ids=lambda p: p.name)
+def test_a_stored_checkpoint_still_gives_the_masks_that_it_gave(path, tmp_path):
+    """Each is a network pruned to a few channels, beside the file that it exported to."""
+    assert fcnkit("verify", path.with_suffix(".onnx"), "--reference", path, "--json").json["passed"]
+
+
 def test_unknown_keys_are_ignored_and_a_newer_format_refused(tiny, tmp_path):
     assert Segmenter(with_spec(tiny, tmp_path / "m.onnx", novelty=1), "cpu").spec.classes[0] == "a"
     with pytest.raises(ModelError, match=r"format 2.*upgrade"):
@@ -58,6 +65,11 @@ def test_unknown_keys_are_ignored_and_a_newer_format_refused(tiny, tmp_path):
             "raw",
             "precision",
             "head_input",
+            "margin",
+            "fixed_size",
+            "extra",
+            "value_range",
+            "trained_side",
         ]
     ),
     value=st.recursive(
@@ -93,3 +105,15 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(InputError, match="No space"):
         fill_the_disk()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@settings(max_examples=300)
+@given(place=st.integers(0, 4200), value=st.integers(0, 255), in_metadata=st.booleans())
+def test_a_damaged_model_gives_a_whole_mask_or_a_clear_error(
+    tiny, tmp_path_factory, place, value, in_metadata
+):
+    content, path = bytearray(tiny.read_bytes()), tmp_path_factory.getbasetemp() / "damaged.onnx"
+    content[content.index(b'{"format"') + place % 600 if in_metadata else place] = value
+    path.write_bytes(content)
+    with contextlib.suppress(FcnkitError):
+        assert Segmenter(path, "cpu", threads=1)(noise((40, 56), 0)).overlay().shape == (40, 56, 3)

@@ -130,3 +130,17 @@ def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "data/link").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
     assert find_files(tmp_path / "data") == [tmp_path / "data/a.png", tmp_path / "data/link/c.png"]
+
+
+def test_odd_but_whole_files_are_right_and_a_zero_filled_one_is_refused(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(IMAGE[..., 0]).save(tmp_path / "a.tif", exif=exif)
+    assert np.array_equal(read_levels(tmp_path / "a.tif"), np.rot90(IMAGE[..., 0], -1))
+    assert np.array_equal(read_image(encoded("PNG", exif=b"Exif\0\0garbage garbage")), IMAGE)
+    deep = cv2.imencode(".png", IMAGE * np.uint16(16))[1].tobytes()
+    assert np.array_equal(read_levels(Image.open(io.BytesIO(deep))), read_levels(deep))
+    jpeg = encoded("JPEG")
+    assert np.array_equal(read_image(jpeg + bytes(99)), read_image(jpeg))
+    with pytest.raises(InputError, match="no end"):
+        read_image(jpeg[: len(jpeg) // 2].ljust(9 * len(jpeg), b"\0"))

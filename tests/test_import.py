@@ -127,18 +127,17 @@ def test_a_known_layout_gives_its_networks_masks(build, wrap, name, tmp_path):
     assert isinstance(network, theirs.Paper) or ModelFile.load(model).head
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [each for each in LAYOUTS if each.id in ("fcn_resnet50", "paper-at-once")],
-    ids=lambda each: each.id,
-)
+@pytest.mark.parametrize("layout", ["fcn_resnet50", "paper-at-once"])
 def test_the_large_layouts_load_as_their_networks(layout, tmp_path):
     """Exporting them takes minutes, so it is among the heavy tests."""
-    (build, wrap, name), image = layout.values, picture((32, 64))
+    (build, wrap, name), image = (
+        next(each for each in LAYOUTS if each.id == layout).values,
+        picture((32, 64)),
+    )
     network = build().eval()
     torch.save(wrap(network.state_dict()), tmp_path / name)
     loaded = Checkpoint.load(tmp_path / name)
-    expected = their_output(network, image, caffe if "paper" in layout.id else imagenet).numpy()
+    expected = their_output(network, image, caffe if "paper" in layout else imagenet).numpy()
     found = numpy_scores(loaded.model, loaded.spec, image[None])
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
 
@@ -330,3 +329,47 @@ def test_a_graph_of_fixed_size_stays_so_and_images_are_fitted_to_it(size, shapes
     fcnkit("verify", model, "--reference", path, "--images", shapes)
     pytest.importorskip("tensorrt_rtx")
     assert f"--max-size {Size(*size).padded()}" in fcnkit("build", model, "--engine", "trt").out
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("finish", "rule"),
+    [
+        (lambda s, i: doubled(s, i).permute(0, 2, 3, 1), "classes first"),
+        (lambda s, i: doubled(s, i)[..., 12:-12, 12:-12], "no border cropped"),
+        (lambda s, i: (doubled(s, i).repeat(1, 2, 1, 1), doubled(s, i)), "any may be the scores"),
+    ],
+)
+def test_scores_that_could_be_misread_are_refused(finish, rule, tmp_path):
+    network = made(partial(theirs.Small, 3, finish))
+    with pytest.raises(ModelError, match=rule):
+        export(network, ModelSpec(["a", "b", "c"]), tmp_path / "m.onnx")
+    with pytest.raises(ModelError, match=rule):
+        export(
+            save_onnx(network, tmp_path / "t.onnx", dynamic=False),
+            statement=Statement(mean="imagenet"),
+        )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_project_of_ones_own_with_its_own_export_beside_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "nets").mkdir()
+    (tmp_path / "nets/blocks.py").write_text(Path(theirs.__file__).read_text())
+    (tmp_path / "nets/net.py").write_text("from .blocks import Small\nbuild = lambda n: Small(n)")
+    network = made(partial(theirs.Small, 1))
+    torch.save({"state_dict": prefixed("model.")(network.state_dict())}, "w.ckpt")
+    before = save_onnx(network, tmp_path / "w.onnx").read_bytes()
+    built = ["--from", "nets/net.py:build"]
+    fcnkit("export", "w.ckpt", *built, "--classes", "road,crack", "--mean", "imagenet")
+    fcnkit("verify", "w.fcnkit.onnx", "--reference", "w.ckpt", *built)
+    assert (tmp_path / "w.onnx").read_bytes() == before
+
+
+def test_a_known_layout_with_one_logit_becomes_two_classes(tmp_path):
+    network, image = made(partial(theirs.jetson, 18, 1)), picture(SIZES[0])
+    torch.save(prefixed("model.module.")(network.state_dict()), tmp_path / "a.pt")
+    loaded = Checkpoint.load(tmp_path / "a.pt")
+    background, foreground = numpy_scores(loaded.model, loaded.spec, image[None])[0]
+    assert np.allclose(foreground - background, their_output(network, image)[0, 0], atol=1e-4)

@@ -284,3 +284,47 @@ def test_real_exports(name, kind, counts, second):
     assert (dataset.faults, dataset.spec.classes[1]) == ([], second)
     assert kind in dataset.layout.kind
     assert [len(split) for split in dataset.splits.values()] == counts
+
+
+def test_splits_that_are_named_in_other_ways(tmp_path):
+    paths = {
+        f"{split}.txt": [f"./images/{stem}.jpg masks/{stem}.png" for stem in stems]
+        for split, stems in SPLITS.items()
+    }
+    for place, layout in enumerate(
+        [
+            ("images/{split}2017/{stem}.jpg", "annotations/{split}2017/{stem}.png"),
+            ("images/{stem}.jpg", "masks/{stem}.png", grey, paths),
+            ("{split}/images/{stem}.jpg", "{split}/images/{stem}_segmentation.png"),
+        ]
+    ):
+        dataset, found = decoded(write(tmp_path / str(place), *layout))
+        assert_right(found)
+        assert not dataset.spec.held_out
+
+
+@pytest.mark.parametrize(
+    ("form", "name", "lines"),
+    [
+        (
+            lambda labels: grey(np.uint8([9, 255, 70])[labels]),
+            "class_dict.csv",
+            ["name,r,g,b", "a,9,9,9", "b,255,255,255", "c,70,70,70"],
+        ),
+        (
+            painted(COLOURS, "RGB"),
+            "label_colors.txt",
+            [f"{r} {g} {b}\t{r}x" for r, g, b in COLOURS],
+        ),
+        (lambda labels: grey(labels * 3), "classes.txt", ["3 b", "6 c", "0 a"]),
+        (lambda labels: palette_image(2 - labels, COLOURS[::-1]), "labelmap.txt", LABEL_MAP),
+        (painted([(255, 255, 255), (0, 0, 250), (250, 0, 0)], "RGB"), "notes.txt", []),
+    ],
+)
+def test_what_a_class_file_says_outranks_the_masks_own_order(tmp_path, form, name, lines):
+    dataset, found = decoded(write(tmp_path, *VOC, form, LISTS | {name: lines}))
+    assert_right(found)
+    (tmp_path / name).unlink()
+    if name.startswith("label"):  # the model remembers its colours
+        again = read_dataset(DataOptions(tmp_path), ["val"], dataset.spec).splits["val"]
+        assert np.array_equal(again[0][1], found["d4"])

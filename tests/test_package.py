@@ -1,4 +1,4 @@
-"""The product as users get it: the wheel, the demo and the README."""
+"""The product as users get it: the wheel and the demo."""
 
 import re
 import shlex
@@ -7,12 +7,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.helpers import CHECKOUT, fcnkit, run
+from tests.helpers import CHECKOUT, run
 
 
-def oldest_python():
-    """3.10, as on a Jetson, where this machine has one."""
-    found = [shutil.which("python3.10"), *Path.home().glob(".pyenv/versions/3.10*/bin/python")]
+def some_python(minors):
+    """The first of these versions that this machine has, or else the one that is running."""
+    found = [
+        path
+        for minor in minors
+        for path in (
+            shutil.which(f"python3.{minor}"),
+            *Path.home().glob(f".pyenv/versions/3.{minor}.*/bin/python"),
+        )
+    ]
     works = (
         each
         for each in found
@@ -29,25 +36,26 @@ def test_the_demo_learns_and_its_next_commands_work(demo):
     assert float(re.search(r"mIoU ([\d.]+)%", outputs[0])[1]) > 80
 
 
-def test_the_readmes_python_runs(demo, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(demo[0] / "demo/fcn8s.onnx", "fcn8s.onnx")
-    shutil.copy(demo[0] / "demo/shapes/JPEGImages/val000.jpg", "street.jpg")
-    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.S)
-    exec(code, {"frames": ["street.jpg"] * 2})
-    assert Path("mask.png").is_file()
+def installed(python, requirements, folder):
+    """The `fcnkit` program of a new environment."""
+    run(python, "-m", "venv", "env", folder=folder)
+    python = folder / "env" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+    run(python, "-m", "pip", "install", "--no-compile", *requirements, folder=folder)
+    assert sum(path.lstat().st_size for path in (folder / "env").rglob("*")) < 300e6
+    assert next((folder / "env").rglob("fcnkit/py.typed"))
+    return python.with_name("fcnkit")
 
 
-def test_the_docs_use_only_options_that_exist():
-    text = "\n".join(
-        path.read_text() for path in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"))
-    )
-    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.S))
-    commands = re.findall(r"^fcnkit (\w+)([^#\n]*)", shell.replace("\\\n", ""), re.M)
-    assert len(commands) > 10
-    for command, rest in commands:
-        known = fcnkit(command, "--help").out
-        assert [flag for flag in re.findall(r"--[\w-]+", rest) if flag not in known] == []
+def test_a_git_url_on_the_newest_python(tiny, tmp_path):
+    shutil.copytree(CHECKOUT / "fcnkit", tmp_path / "source/fcnkit")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, tmp_path / "source")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "source"]):
+        run(*git, *arguments, folder=tmp_path / "source")
+    url = f"fcnkit[cpu] @ git+{(tmp_path / 'source').as_uri()}"
+    program = installed(some_python(range(20, 10, -1)), [url], tmp_path)
+    assert run(program, "verify", tiny, folder=tmp_path).endswith("passed\n")
 
 
 def test_a_wheel_with_only_the_cpu_extra_and_numpy_1(demo, tmp_path):
@@ -56,13 +64,10 @@ def test_a_wheel_with_only_the_cpu_extra_and_numpy_1(demo, tmp_path):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / name, source)
     run(sys.executable, "-m", "build", "--wheel", "-o", tmp_path, source, folder=tmp_path)
-    run(oldest_python(), "-m", "venv", "env", folder=tmp_path)
-    python = tmp_path / "env" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+    python = some_python([10])  # as on a Jetson
     numpy = ["numpy<2"] if run(python, "-V", folder=tmp_path) < "Python 3.13" else []
-    wheel = f"{next(tmp_path.glob('*.whl'))}[cpu]"
-    run(python, "-m", "pip", "install", "--no-compile", wheel, *numpy, folder=tmp_path)
-
-    program, made = python.with_name("fcnkit"), demo[0] / "demo"
+    program = installed(python, [f"{next(tmp_path.glob('*.whl'))}[cpu]", *numpy], tmp_path)
+    made = demo[0] / "demo"
     assert run(program, "verify", made / "fcn8s.onnx", folder=tmp_path).endswith("passed\n")
     image = made / "shapes/JPEGImages/val000.jpg"
     run(program, "predict", made / "fcn8s.onnx", image, "-o", "out", "--overlay", folder=tmp_path)

@@ -7,8 +7,9 @@ import av
 import numpy as np
 import pytest
 
-from fcnkit import Segmenter
-from fcnkit.data.video import is_live, shown_name
+from fcnkit import InputError, Segmenter
+from fcnkit.data.video import Video, is_live, shown_name
+from fcnkit.workflows.tiny_model import noise
 from tests.helpers import fcnkit, write_video
 
 TIMES = [0, 40, 80, 200, 240, 700, 740, 780]  # in ms, at an uneven rate
@@ -100,3 +101,24 @@ def test_what_counts_as_live(tmp_path, monkeypatch):
     sources = ["0", "/dev/video9", "rtsp://camera/a", "2024", "a.mp4", "concat:a|b"]
     assert [is_live(each) for each in sources] == [True] * 3 + [False] * 3
     assert shown_name("rtsp://me:p@ss@camera/a?token=1") == "rtsp://camera/a"
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])
+def test_whole_files_pass_and_cut_ones_do_not(tmp_path, suffix):
+    pictures = [noise((64, 96), seed) for seed in range(30)]
+    options = {"movflags": "faststart"} if suffix == "mp4" else {}
+    path = write_video(tmp_path / f"a.{suffix}", pictures, range(0, 1200, 40), **options)
+    assert len(list(Video(str(path)).frames())) == 30
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(InputError, match=r"cut short|cannot read"):
+        list(Video(str(path)).frames())
+
+
+def test_a_trimmed_or_mirrored_file_plays_as_in_a_player(tmp_path):
+    trimmed = write_video(tmp_path / "a.mp4", frames(), range(-120, 200, 40))
+    assert len(list(Video(str(trimmed)).frames())) == 5
+    mirrored = write_video(tmp_path / "b.mp4", frames(), TIMES, mirrored=True)
+    assert (
+        np.abs(next(Video(str(mirrored)).frames()).pixels - frames()[0, :, ::-1].astype(int)).mean()
+        < 3
+    )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from fcnkit.data.finding import find_layout
-from fcnkit.data.holdout import hold_out, mark_of
+from fcnkit.data.holdout import Holdout, held_out_before, hold_out, mark_of
 from fcnkit.data.layouts.base import SPLIT_WORDS, Layout
 from fcnkit.data.legend import stated_legend
 from fcnkit.data.masks import MaskReader
@@ -87,7 +87,11 @@ def examine(
     }
     spec = meaning.spec
     if makes_val and (pool := facts.get("train") or facts.get("val")):
-        made = hold_out(pool, model.held_out if model else ())
+        made = held_out_before(pool, model.held_out) if model else None
+        if not made and model and "train" not in names:
+            note = "there is no val split, nor one that training made, so every image is scored"
+            made = Holdout([], pool, note)
+        made = made or hold_out(pool)
         facts |= {name: getattr(made, name) for name in ("train", "val") if name in facts}
         spec = spec if model else replace(spec, held_out=[*map(mark_of, made.val)])
         dataset.notes.append(made.note)

@@ -40,19 +40,19 @@ def find_layout(options: DataOptions) -> Layout:
     layout = find_cityscapes(root, files)
     if not layout and not (masks and masks.is_file()):
         layout = _find_folders(root, files, images, masks, options)
-    if not layout:
+    if not (layout and any(layout.splits.values())):  # a photo's name may end as a mask's does
         wanted = [
             path
             for path in files
             if not (place := masks if path.suffix.lower() == ".json" else images)
             or place in (path, *path.parents)
         ]
-        layout = find_coco(root, wanted)
+        layout = find_coco(root, wanted) or layout
     if not layout:
         raise InputError(
             f"{masks or options.folder} holds no data set that fcnkit knows. Name its folders with "
-            "--images and --masks, or arrange it as images/X.jpg and masks/X.png; labelme's own "
-            "JSON files must first be converted to VOC or COCO"
+            "--images and --masks, or arrange it as images/X.jpg and masks/X.png. GIF masks must "
+            "first be saved as PNG, and labelme's own JSON files converted to VOC or COCO"
         )
     return layout
 

@@ -15,6 +15,7 @@ from fcnkit.data.survey import Facts
 SHARE, MAX_IMAGES = 0.2, 500
 NEIGHBOURS = 0.7  # the correlation at which two files in a row are frames of one scene
 GAP = 0.05  # of the frames, left out where one long scene must be cut
+_CHANGED_BITS = 2  # of a mark, which saving the image anew may flip
 
 
 class Holdout(NamedTuple):
@@ -24,17 +25,31 @@ class Holdout(NamedTuple):
 
 
 def mark_of(facts: Facts) -> str:
-    """What a model stores of a held-out image: enough to find it again, and not its name."""
-    return hashlib.sha256(facts.pair.name.encode(errors="replace")).hexdigest()[:8]
+    """What a model stores of a held-out image: its name's hash, and 16 bits of light or dark."""
+    corners = facts.thumbnail[2::4, 2::4]
+    name = hashlib.sha256(facts.pair.name.encode(errors="replace")).hexdigest()[:8]
+    return name + np.packbits(corners > 0).tobytes().hex()
 
 
-def hold_out(pool: Sequence[Facts], marks: Collection[str] = ()) -> Holdout:
-    """The images with these marks, if most are there; else a choice that the data alone decides."""
+def held_out_before(pool: Sequence[Facts], marks: Collection[str]) -> Holdout | None:
+    """The split that training made, if most of its images are here."""
+    looks = defaultdict(list)
+    for mark in filter(re.compile("[0-9a-f]{12}").fullmatch, marks):
+        looks[mark[:8]].append(int(mark[8:], 16))
+
+    def is_marked(mark: str) -> bool:
+        changes = (each ^ int(mark[8:], 16) for each in looks[mark[:8]])
+        return any(each.bit_count() <= _CHANGED_BITS for each in changes)
+
+    known = [place for place, each in enumerate(pool) if is_marked(mark_of(each))]
+    if not known or 2 * len(known) < len(marks):
+        return None
+    return _split(list(pool), known, "val is the images that training held out")
+
+
+def hold_out(pool: Sequence[Facts]) -> Holdout:
+    """A choice that the data alone decides."""
     pool = sorted(pool, key=lambda each: _natural(each.pair.name))
-    marked = set(marks)
-    known = [place for place, each in enumerate(pool) if mark_of(each) in marked]
-    if 0 < len(marked) <= 2 * len(known) and len(known) < len(pool):
-        return _split(pool, known, "val is the images that training held out")
     if len(pool) < 2:
         return Holdout(pool, [], "one image is too few to hold any out for validation")
 

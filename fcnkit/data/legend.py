@@ -12,10 +12,19 @@ from fcnkit.runtime.spec import check_class_count, check_class_names
 from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 CLASS_FILE = "class_names.txt"
-CLASS_FILES = ("labelmap.txt", "_classes.csv", CLASS_FILE, "class_dict.csv", "classes.txt")
+CLASS_FILES = (
+    "labelmap.txt",
+    "_classes.csv",
+    CLASS_FILE,
+    "class_dict.csv",
+    "label_colors.txt",
+    "classes.txt",
+)
 _COLOURED = re.compile(
     r"(.+?)\s*:\s*(?:(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*(?::[^:]*){0,2}|:[^:]*:[^:]*)"
 )
+_COLOUR_FIRST = re.compile(r"(\d+ +){3}\S.*")  # CamVid's, and CVAT's for Cityscapes
+_NUMBERED = re.compile(r"(\d+)(?: *[:,] *| +)(\S.*)")
 
 
 @dataclass(frozen=True)
@@ -57,12 +66,13 @@ def stated_legend(option: str | None, found: Legend | None) -> Legend | None:
     if not found or stated.ids or stated.colours:
         return stated
     if stated.count == found.count:
-        same = stated.names and found.names and set(stated.names) == set(found.names)
-        if same and stated.names != found.names and (found.ids or found.colours):
-            raise InputError(
-                f"--classes puts the data's own names in another order than {found.names}, which "
-                "would swap their meanings; drop the option"
-            )
+        places = {plain_name(name): place for place, name in enumerate(found.names or ())}
+        for place, name in enumerate(stated.names or ()):
+            if places.get(plain_name(name), place) != place:
+                raise InputError(
+                    f"--classes puts {name!r} in another place than the data's own {found.names}, "
+                    "which would swap their meanings; keep that order, or drop the option"
+                )
         return replace(found, names=stated.names or found.names)
     if found.ids or found.colours:
         raise InputError(
@@ -108,6 +118,12 @@ def read_class_file(path: Path) -> Legend:
             return _from_label_map(entries)
         if len(entries) < len(lines):
             raise InputError("a line with # would be a class and shift the ids after it; remove it")
+        if lines and all(map(_COLOUR_FIRST.fullmatch, lines)):
+            rows = [line.split(maxsplit=3) for line in lines]
+            return _coloured([(name, (int(r), int(g), int(b))) for r, g, b, name in rows])
+        if lines and all(map(_NUMBERED.fullmatch, lines)):
+            return _from_table([_NUMBERED.sub(r"\1,\2", line) for line in lines])
+        lines = ["background", *lines] if len(lines) == 1 else lines
         # labelme's labels.txt lists void first, with no id.
         return Legend.of(lines[1:] if lines[:1] == ["__ignore__"] else lines)
     except InputError as error:

@@ -17,11 +17,11 @@ def read_lines(path: Path) -> list[str]:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    lines = [line.strip().replace("\t", " ") for line in text.splitlines() if line.strip()]
     for line in lines:
         if not line.replace("\xa0", " ").isprintable():
             raise InputError(
-                f"{path} has the line {line[:60]!r}, with a tab or an invisible character; "
+                f"{path} has the line {line[:60]!r}, with an invisible character; "
                 "save it as UTF-8 with one plain name a line"
             )
     return lines

@@ -17,7 +17,7 @@ from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.image_files import open_image, orientation, turned
 from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.voc import Colour
+from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 COLOUR, TRANSPARENT, PALETTE, SET_BIT = (1 << place for place in range(32, 36))
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)
@@ -25,7 +25,7 @@ SNAP_REMEDY = (
     "export the masks as PNG with no smoothing, or use --snap-masks, which takes each pixel to the "
     "nearest class colour (black or white, unless a class file gives colours)"
 )
-_NEAR, _LEAST_NEAR_SHARE = 48, 0.8  # of a blurred mask's pixels, to the colours that they snap to
+_NEAR, _BLUR_WIDTH = 48, 4  # pixels that are not near a class colour must lie in a narrow band
 
 Keys = NDArray[np.int64]
 
@@ -95,6 +95,15 @@ class MaskReader:
         if pixels.dtype == np.uint32:  # RGBA bytes
             values = values & 0xFFFFFF | COLOUR | TRANSPARENT * (values >> 24 == 0)
         keys, runs = np.unique(values if table is None else table[values], return_inverse=True)
+        if (
+            COLOUR in keys
+            and keys[-1] & TRANSPARENT
+            and np.count_nonzero(keys & TRANSPARENT == 0) > 1
+        ):
+            raise InputError(
+                f"{pair.mask} has both transparent and black pixels, and either may be the "
+                "background; save the masks without transparency"
+            )
         return StoredMask(pixels, starts, keys, runs)
 
     def _read(self, image: Image.Image, path: Path) -> tuple[NDArray[np.integer], Keys | None]:
@@ -120,14 +129,16 @@ class MaskReader:
         return pixels, None
 
     def _snapped(self, image: Image.Image, path: Path) -> NDArray[np.uint32]:
-        targets = np.array([(*colour, 255) for colour in self.colours or (BLACK, WHITE)], np.uint8)
+        colours = (*self.colours, VOC_COLOURS[VOID]) if self.colours else (BLACK, WHITE)
+        targets = np.array([(*colour, 255) for colour in colours], np.uint8)
         pixels = _packed(np.asarray(image.convert("RGB").convert("RGBA")))
-        found, places, counts = np.unique(pixels, return_inverse=True, return_counts=True)
+        found, places = np.unique(pixels, return_inverse=True)
         channels = found.view(np.uint8).reshape(-1, 4).astype(np.int32)
         distances = np.stack([np.square(channels - target).sum(axis=1) for target in targets])
-        if counts[distances.min(axis=0) <= 3 * _NEAR**2].sum() < _LEAST_NEAR_SHARE * pixels.size:
+        far = (distances.min(axis=0) > 3 * _NEAR**2)[places].reshape(pixels.shape)
+        if np.asarray(Image.fromarray(far).convert("L").reduce(_BLUR_WIDTH)).max() == 255:
             raise InputError(
-                f"much of {path} is far from every class colour, so --snap-masks would guess; "
+                f"a region of {path} is far from every class colour, so --snap-masks would guess; "
                 "give --classes a file with a line name:r,g,b for each class"
             )
         return _packed(targets)[distances.argmin(axis=0)][places].reshape(pixels.shape)

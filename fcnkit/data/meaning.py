@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fcnkit.data.legend import Legend, numbered_names, plain_name
-from fcnkit.data.masks import SNAP_REMEDY, colour_of
+from fcnkit.data.masks import BLACK, SNAP_REMEDY, colour_of
 from fcnkit.data.survey import Facts
 from fcnkit.data.values import UNLABELLED, Sighting, Values, read_values
+from fcnkit.data.void import NO_VOID, is_spread, void_value
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.spec import MAX_CLASSES, ModelSpec
 from fcnkit.runtime.voc import VOC_CLASSES, VOC_COLOURS, VOID, Colour
 
-NO_VOID = -1
 _VOC_NAME = re.compile(r"20(0[7-9]|1[0-2])_\d{6}")
+_NOTHING = re.compile("background|void|ignore|unlabel|unknown|none|other|bg")
 _FRINGE_WIDTH, _FRINGE_KEYS = 1.5, 3  # smoothing leaves many values, each about a pixel wide
 _DISTINCT = 24  # colours that are closer make a poor overlay
 
@@ -39,10 +40,15 @@ def decide(
 
     void = ignore_index
     if void is None:
-        void = _void_value(facts, values, found, legend, model, first)
+        void = void_value(facts, keys, values, found, legend, model)
     found = [value for value in found if value != void]
+    if void != NO_VOID and found[-1:] == [VOID] and not is_spread(found[:-1]):
+        found.pop()  # void beside another void, as in ADE20K's masks
     voc_files = not count and all(_VOC_NAME.fullmatch(each.pair.image.stem) for each in facts)
     ids = _class_values(found, void, count, legend, model, dense=voc_files)
+    black = next((value for value, colour in values.colours.items() if colour == BLACK), 0)
+    if black in ids and not (legend or model):  # a palette that an image editor has ordered
+        ids = sorted(ids, key=lambda value: value != black)
     if not found or (len(found) == 1 and not model and len(values.of_key) == len(keys)):
         held = f"only the value {found[0]}" if found else "no labelled pixel"
         raise InputError(
@@ -100,42 +106,6 @@ def _refuse_smoothing(
         )
 
 
-def _void_value(
-    facts: Sequence[Facts],
-    values: Values,
-    found: list[int],
-    legend: Legend | None,
-    model: ModelSpec | None,
-    first: dict[int, object],
-) -> int:
-    """255, unless the masks show that it is a class."""
-    if model and model.ignore_index not in (VOID, NO_VOID):
-        return model.ignore_index
-    stated = legend.ids if legend and legend.ids else model.label_ids if model else None
-    if stated and (VOID in stated or legend or found != [0, VOID]):
-        return NO_VOID if VOID in stated else VOID
-    if VOID not in found:
-        return VOID
-    count = legend.count if legend else len(model.classes) if model else None
-    others = [value for value in found if value != VOID]
-    is_spread = not others or others[-1] >= 2 * len(others)
-    if (others in ([], [0]) and count in (None, 2)) or (is_spread and count == len(found)):
-        return NO_VOID
-    sets = ({values.of_key.get(key) for key in each.keys.tolist()} for each in facts)
-    two_habits = others == [0, 1] and not any(each >= {1, VOID} for each in sets)
-    two_habits = two_habits and any(
-        {values.of_key.get(key) for key in each.keys.tolist()} == {0, VOID} for each in facts
-    )
-    if others == [0] or two_habits or (is_spread and not count):
-        raise InputError(
-            f"the masks hold {others[:20]} and, as in {first[VOID]}, 255. If that is a class of "
-            "its "
-            "own, use --ignore-index -1; if it marks unlabelled pixels, use --ignore-index 255; if "
-            "it is another way to write class 1, save all masks one way"
-        )
-    return VOID
-
-
 def _class_values(
     found: list[int],
     void: int,
@@ -153,13 +123,18 @@ def _class_values(
         return range(count or 0)
     if count == 2 and found == [VOID]:
         return (0, VOID)
-    is_sparse = found[-1] >= 2 * len(found) and count in (None, len(found)) and not dense
-    if is_sparse and not (model and model.label_ids and found != [0, VOID]):
+    may_renumber = not model or legend or found == [0, VOID]
+    if is_spread(found) and count in (None, len(found)) and may_renumber and not dense:
         return found
     if model and model.label_ids and not legend and found[-1] >= len(model.classes):
         return model.label_ids
     if void == 0 and count == found[-1]:
         return range(1, count + 1)
+    if void == 0 and legend and legend.names and not _NOTHING.search(legend.names[0].lower()):
+        raise InputError(
+            f"0 is ignored, so {legend.names[0]!r} may have the value 0 or 1; give --classes a "
+            "file with a line `value name` for each class"
+        )
     return range(count or (len(VOC_CLASSES) if dense and found[-1] < 21 else max(found[-1] + 1, 2)))
 
 
@@ -172,7 +147,9 @@ def _new_spec(
             "number objects, export one value for each class instead"
         )
     in_order = list(ids) == list(range(len(ids)))
-    names = numbered_names(ids)
+    names = numbered_names(ids if list(ids) == sorted(ids) else range(len(ids)))
+    if list(ids) == [0, VOID]:
+        names = ("background", "foreground")
     if in_order and len(ids) == len(VOC_CLASSES) and (legend or voc_files):
         names = VOC_CLASSES
     palette = [seen.get(value, VOC_COLOURS[label]) for label, value in enumerate(ids)]
@@ -202,5 +179,5 @@ def _labels_in(spec: ModelSpec, legend: Legend | None, count: int) -> Sequence[i
         return range(count)
     raise InputError(
         f"{difference} (it has {', '.join(spec.classes)[:200]}), so the scores would mean nothing; "
-        "if the ids do match, pass the model's own names or count with --classes"
+        "if the ids do match, pass the model's own names with --classes"
     )

@@ -43,6 +43,14 @@ class Statement:
                 "every check and give wrong masks. State what training did: --mean imagenet, or "
                 "--mean and --std, such as --mean 0 --std 1 for plain values from 0 to 1"
             )
+        if (
+            usual
+            and usual.std != IMAGENET.std[:: -1 if bgr else 1]
+            and (mean is None) != (std is None)
+        ):
+            raise InputError(
+                "this layout has a scale of its own; give both --mean and --std, or neither"
+            )
         in_bytes = max((*(mean or ()), *(std or ())), default=0) > 1
         if in_bytes and any(0 < part < 1 for part in (*(mean or ()), *(std or ()))):
             raise InputError(

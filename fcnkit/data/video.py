@@ -25,10 +25,13 @@ VIDEO_SUFFIXES = (
     ".ts",
     ".mts",
     ".wmv",
+    ".3gp",
+    ".flv",
 )
 STREAM_SCHEMES = ("rtsp", "rtsps", "rtmp", "http", "https", "srt", "udp", "tcp")
 TIMEOUT_SECONDS = 15
 _CLOCK = Fraction(1, 90_000)  # MPEG's own, which holds every usual rate exactly
+_STATE_THEIR_LENGTH, _SLACK_SECONDS = ("mov", "matroska", "avi"), 0.05
 _CAMERAS = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}")}
 
 
@@ -69,11 +72,17 @@ class Video:
                 place = pattern.format(source) if source.isdecimal() else source
         with self._translated_errors():
             self._container = self._av.open(
-                place, format=kind, options=options, timeout=TIMEOUT_SECONDS
+                place,
+                format=kind,
+                options=options,
+                timeout=TIMEOUT_SECONDS,
+                metadata_errors="ignore",
             )
-        if not self._container.streams.video:
+        if not (self._container.streams.video and self._container.streams.video[0].codec_context):
             self.close()
-            raise InputError(f"{self.name} holds no video; check the path")
+            raise InputError(
+                f"{self.name} holds no video of a kind that FFmpeg decodes; convert it"
+            )
         self._stream = stream = self._container.streams.video[0]
         rate = Fraction(stream.average_rate or stream.guessed_rate or 25)
         self.format = Format(rate, stream.height, stream.sample_aspect_ratio)
@@ -82,25 +91,32 @@ class Video:
 
     def frames(self, every: float = 0) -> Iterator[Frame]:
         """At most one in `every` seconds. A cut-short file is an error, after its whole frames."""
-        time, due, packets = -1 / self.format.rate, Fraction(0), 0
+        step = 1 / self.format.rate
+        time, due = -step, Fraction(0)
         start: Any = None
+        is_counted = self._container.format.name == "avi"  # which stores no times to show frames at
+        reached = Fraction(0)
         with self._translated_errors():
-            for packet in self._container.demux(self._stream):
-                packets += packet.size > 0
-                if packet.is_corrupt and not self.is_live:
-                    break
-                for frame in packet.decode():
-                    stamp: Any = None if frame.pts is None else frame.pts * frame.time_base
-                    start = stamp if start is None else start
-                    is_in_order = stamp is not None and stamp - start > time
-                    time = stamp - start if is_in_order else time + 1 / self.format.rate
+            for packet in self._container.demux():  # of every stream: the sound may last longer
+                if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                    reached = max(reached, (stamp + (packet.duration or 0)) * packet.time_base)
+                for frame in packet.decode() if packet.stream is self._stream else ():
+                    shown: Any = (
+                        None if frame.pts is None or is_counted else frame.pts * frame.time_base
+                    )
+                    start = shown if start is None else start
+                    is_in_order = shown is not None and shown - start > time
+                    time = shown - start if is_in_order else time + step
                     if time >= due:
                         due = time + Fraction(every)
-                        pixels = frame.to_ndarray(format="rgb24")
-                        yield Frame(np.rot90(pixels, round(frame.rotation / 90)), time)
-        is_indexed = "mp4" in self._container.format.name  # others count dropped frames too
-        if time < 0 or (is_indexed and packets < (self.frame_count or 0) and not self.is_live):
-            raise InputError(f"{self.name} is cut short after {packets} frames; copy it again")
+                        yield Frame(_upright(frame), time)
+        stated = (self._container.duration or 0) / self._av.time_base
+        stated = max(stated, (self.frame_count or 0) * step) if is_counted else stated
+        is_exact = self._container.format.name.startswith(_STATE_THEIR_LENGTH) and not self.is_live
+        if time < 0 or (is_exact and reached + 2 * step + _SLACK_SECONDS < stated):
+            raise InputError(
+                f"{self.name} is cut short at {max(float(time), 0):.1f} s; copy it again"
+            )
 
     def close(self) -> None:
         self._container.close()
@@ -112,6 +128,17 @@ class Video:
         except (self._av.FFmpegError, ValueError) as error:
             cause = getattr(error, "strerror", None) or "FFmpeg has no such input"
             raise InputError(f"cannot read {self.name}: {cause}; check that it plays") from None
+
+
+def _upright(frame: Any) -> Pixels:
+    """As its display matrix says, which a front camera's may mirror."""
+    pixels, matrix = frame.to_ndarray(format="rgb24"), frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # x, y go to ax + cy, bx + dy
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,11 +15,11 @@ from fcnkit.export.convert import Converter
 from fcnkit.export.sources.base import Source, open_source
 from fcnkit.measure.parity import CASES, MEDIUM, Case, compare, mosaics
 from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.errors import CheckFailedError, InputError, check_choice
+from fcnkit.runtime.errors import CheckFailedError, InputError, ModelError, check_choice
 from fcnkit.runtime.files import PathLike, check_output
 from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.images import Pixels
-from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
 from fcnkit.runtime.ort import onnxruntime
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.spec import EXTRAS, INT8_TARGETS, PRECISIONS, ModelSpec
@@ -76,6 +77,8 @@ def export(
     number_type = "" if precision == "fp32" else "-".join(filter(None, (precision, target)))
     variants = filter(None, ("raw" if raw else extra, number_type))
     path = Path(output) if output else default_output(origin, *variants)
+    if not output and _is_someone_elses(path):
+        path = path.with_suffix(".fcnkit.onnx")  # the file of that name is someone's own export
     check_output(path, (".onnx",), origin)
     original = (
         _module_source(source, spec) if spec else open_source(origin, statement or Statement())
@@ -99,6 +102,12 @@ def default_output(origin: Path, *variants: str) -> Path:
     stem = re.sub(r"(?i)(\.pth?)?\.[^.]*$", "", origin.name) or "model"
     variants = variants or ("fcnkit",) * (origin.suffix.lower() == ".onnx")
     return origin.parent / ".".join([stem, *variants, "onnx"])
+
+
+def _is_someone_elses(path: Path) -> bool:
+    with suppress(ModelError):  # absent, or damaged
+        return not has_spec(parse_model(path))
+    return False
 
 
 def _module_source(module: object, spec: ModelSpec) -> Source:
@@ -174,6 +183,9 @@ def check(model: ModelFile, original: Source, held_out: Sequence[Path] = ()) -> 
                 kind, remedy = (
                     _InconclusiveError,
                     "a model that gives one class for any image needs more training",
+                )
+                remedy += "; one channel must be a logit, or come from a sigmoid" * (
+                    len(model.spec.classes) == 2
                 )
                 remedy += ", or calibration images that show its classes" * (precision == "int8")
             raise kind(f"{model.name} was not written: {'; '.join(parity.faults)}; {remedy}")

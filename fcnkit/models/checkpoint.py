@@ -62,11 +62,14 @@ class Checkpoint:
     @classmethod
     def _import(cls, stored: Any, path: Path, statement: Statement) -> "Checkpoint":
         found = recognise(stored, path, statement.arch)
-        spec, notes = statement.spec(found.class_count, found.normalisation)
+        spec, notes = statement.spec(max(found.class_count, 2), found.normalisation)
         with torch.random.fork_rng(devices=[]):
             model = build_network(found.architecture, found.class_count)
         remedy = f"it looks like {found.title}; if it is another network, build that with --from"
         fill(model, found.tensors, path, remedy, found.theirs)
+        if found.class_count == 1:
+            model = _with_background(model)
+            notes.append("output: one channel, which is class 1 above 0 (a probability of 0.5)")
         return cls(model.eval(), spec, [f"network: {found.title}", *notes])
 
     def save(self, path: PathLike) -> None:
@@ -94,6 +97,16 @@ class Checkpoint:
         return backup
 
 
+def _with_background(model: Network) -> Network:
+    """A network of one logit, as one of two classes whose first always scores 0."""
+    with torch.random.fork_rng(devices=[]):
+        wider = build_network(model.architecture, 2)
+    narrow = model.state_dict()
+    for name, tensor in wider.state_dict().items():
+        tensor.zero_()[tuple(slice(-side, None) for side in narrow[name].shape)] = narrow[name]
+    return wider
+
+
 def _narrow(model: Network, tensors: Any, path: PathLike) -> None:
     """Give each layer the width of its stored weight."""
     try:
@@ -112,7 +125,9 @@ def _narrow(model: Network, tensors: Any, path: PathLike) -> None:
             elif isinstance(layer, nn.BatchNorm2d):
                 model.set_submodule(name, nn.BatchNorm2d(len(tensors[f"{name}.weight"])))
         with torch.no_grad():
-            model.eval()(torch.zeros(1, 3, GRID, GRID))
+            features, _ = model.eval().backbone_and_scores(torch.zeros(1, 3, GRID, GRID))
+        if isinstance(model, FCN):
+            model.backbone.channels = {stride: each.shape[1] for stride, each in features.items()}
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ModelError(
             f"{path} holds layers that do not join up ({error}); tune again"

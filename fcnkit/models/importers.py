@@ -1,6 +1,7 @@
 """Recognising other people's checkpoints from their keys and shapes. docs/import.md lists them."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -76,9 +77,9 @@ def recognise(stored: Any, path: Path, arch: str | None) -> Recognised:
     tensors = state_dict_in(stored, path)
     saved_arch = stored.get("arch") if isinstance(stored.get("arch"), str) else None
     # Lightning, for one, saves the network under an attribute's name.
-    tops = {key.partition(".")[0] for key in tensors}
-    bare = {key.partition(".")[2]: val for key, val in tensors.items()} if len(tops) == 1 else {}
-    for keys in (tensors, bare):
+    tops = Counter(key.partition(".")[0] for key in tensors)
+    inside = re.compile(rf"^{re.escape(tops.most_common(1)[0][0])}\.(?:module\.|_orig_mod\.)*")
+    for keys in (tensors, {inside.sub("", key): val for key, val in tensors.items()}):
         found = _torchvision(keys) or _tutorial(keys) or _paper(keys, path, arch or saved_arch)
         if found:
             break

@@ -7,24 +7,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fcnkit.measure.outputs import LEAST_PROBABILITY, MAIN_OUTPUTS, OutputForm
+from fcnkit.measure.outputs import (
+    LEAST_PROBABILITY,
+    MAIN_OUTPUTS,
+    OutputForm,
+    is_resized,
+    main_place,
+)
 from fcnkit.runtime.errors import CheckFailedError, ModelError
 from fcnkit.runtime.sizes import Size
 
 _SIZES = (Size(96, 128), Size(192, 160))
 _COMMON_SIZES = (Size(224, 224), Size(256, 256), Size(320, 480), Size(512, 512))
-_SHAPE_ONLY = (
-    "Upsample",
-    "View",
-    "Squeeze",
-    "Unsqueeze",
-    "Slice",
-    "Select",
-    "Clone",
-    "Permute",
-    "Alias",
-    "Clamp",
-)
+# Operations that may follow a sigmoid or softmax, as when several are averaged.
+_KEEP_PROBABILITIES = (
+    "Upsample", "View", "Squeeze", "Unsqueeze", "Slice", "Select", "Clone", "Permute", "Alias",
+    "Clamp", "ToCopy", "Flip", "Add", "Div", "Mul", "Mean", "Stack", "Cat",
+)  # fmt: skip
 
 
 class Scorer(nn.Module):
@@ -42,9 +41,11 @@ class Scorer(nn.Module):
         self.form = OutputForm(
             channels=first.shape[1],
             are_probabilities=_ends_in_probabilities(first),
-            is_resized=any(
-                Size(*each.shape[2:]) != size
-                for each, size in zip((first, second), _SIZES, strict=True)
+            is_resized=is_resized(
+                [
+                    (size, Size(*each.shape[2:]))
+                    for size, each in zip(_SIZES, (first, second), strict=True)
+                ]
             ),
             chosen=None if self._key is None else repr(self._key),
         )
@@ -114,7 +115,8 @@ def _main_key(output: Any) -> int | str | None:
                 f"the module gives {keys}, and any may be the scores; wrap it to return one"
             )
     elif isinstance(output, tuple | list) and any(map(is_map, output)):
-        return next(place for place, value in enumerate(output) if is_map(value))
+        places = [place for place, value in enumerate(output) if is_map(value)]
+        return places[main_place([output[place].shape for place in places])]
     found = (
         f"{output.dtype} {tuple(output.shape)}"
         if isinstance(output, Tensor)
@@ -127,7 +129,12 @@ def _main_key(output: Any) -> int | str | None:
 
 def _ends_in_probabilities(scores: Tensor) -> bool:
     """By the operation that made them: scores between 0 and 1 could be either."""
-    step = scores.grad_fn
-    while step and step.name().startswith(_SHAPE_ONLY):
-        step = step.next_functions[0][0]
-    return bool(step and step.name().startswith(("Sigmoid", "Softmax", "Hardsigmoid")))
+    steps = [scores.grad_fn]
+    ends: set[bool] = set()
+    while steps and len(ends) < 2:
+        step = steps.pop()
+        if step and step.name().startswith(_KEEP_PROBABILITIES):
+            steps += [earlier for earlier, _ in step.next_functions if earlier]
+        else:
+            ends.add(bool(step and step.name().startswith(("Sigmoid", "Softmax", "Hardsigmoid"))))
+    return ends == {True} and bool(scores.min() >= 0 and scores.max() <= 1)

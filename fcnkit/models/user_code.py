@@ -10,28 +10,38 @@ from typing import Any
 
 from torch import nn
 
-from fcnkit.models.importers import state_dict_in
+from fcnkit.models.importers import Tensors, state_dict_in
 from fcnkit.models.weights import fill, read_tensors
 from fcnkit.runtime.errors import InputError
 
+_COUNT_NAMES = ("num_classes", "n_classes", "n_class", "classes", "num_class")
+
 
 def built_and_filled(option: str, weights: Path, class_count: int | None) -> nn.Module:
-    """A function that needs one argument is given the class count."""
+    """The class count goes to the function's one required argument, or to its `num_classes`."""
     tensors = state_dict_in(read_tensors(weights), weights)
     place, _, name = option.rpartition(":")
     if not place or not name.isidentifier():
         raise InputError(f"--from is {option!r}; write FILE:FUNCTION, such as my_model.py:build")
     try:
         build = getattr(_imported(place), name)
-        needed = [
-            each
+        counts = [
+            each.name
             for each in inspect.signature(build).parameters.values()
-            if each.default is each.empty
-            and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            if each.name in _COUNT_NAMES
+            or (
+                each.default is each.empty
+                and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            )
         ]
-        module = (
-            build(**{needed[0].name: class_count}) if len(needed) == 1 and class_count else build()
+        # Two classes may be one channel: the weights say which.
+        is_binary = class_count == 2 and any(
+            each.ndim == 4 and len(each) == 1 for each in tensors.values()
         )
+        for count in (1, 2) if is_binary else (class_count,):
+            module = build(**{counts[0]: count}) if len(counts) == 1 and count else build()
+            if not is_binary or _shapes(module.state_dict()) == _shapes(tensors):
+                break
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         where = (
@@ -62,14 +72,25 @@ def built_and_filled(option: str, weights: Path, class_count: int | None) -> nn.
     return module
 
 
+def _shapes(tensors: Tensors) -> list[tuple[int, ...]]:
+    return sorted(tuple(each.shape) for each in tensors.values() if each.ndim)
+
+
 def _imported(place: str) -> Any:
-    path = Path(place).absolute()
-    if path.suffix != ".py" and not path.exists():
+    """As if it were run in this folder: a file's package and its neighbours can be imported."""
+    path, here = Path(place).absolute(), Path.cwd()
+    is_file = path.suffix == ".py" or path.exists()
+    sys.path[:0] = map(str, [here, path.parent] if is_file else [here])
+    if not is_file:
         return importlib.import_module(place)
-    spec = util.spec_from_file_location(f"_fcnkit_from_{path.stem}", path)
+    root = here if here in path.parents else path.parent
+    while (root / "__init__.py").exists():
+        root = root.parent
+        sys.path.insert(0, str(root))
+    name = ".".join([*path.parent.relative_to(root).parts, f"_fcnkit_from_{path.stem}"])
+    spec = util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError(f"{place} is no Python file")
-    sys.path.append(str(path.parent))  # for its neighbours, also those that it imports later
-    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    module = sys.modules[name] = util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

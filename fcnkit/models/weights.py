@@ -56,11 +56,12 @@ def read_tensors(path: Path) -> Any:
                 f"{path} holds code ({named[1] or named[2]}), as a whole pickled module does, and "
                 "fcnkit runs none from a file. If you trust it, save its weights alone:\n"
                 f"  model = torch.load({str(path)!r}, weights_only=False)\n"
-                "  torch.save(model.state_dict(), 'weights.pt')"
+                "  torch.save(model.state_dict(), 'weights.pt')  # of a dict, save its weights' "
+                "entry"
             ) from error
         raise ModelError(
-            f"cannot read {path} ({type(error).__name__}): it is cut short, or is no PyTorch file; "
-            "copy or save it again"
+            f"cannot read {path} ({type(error).__name__}): it is cut short, is no PyTorch file, "
+            "or was saved with another pickle_protocol than 2; copy or save it again"
         ) from error
 
 

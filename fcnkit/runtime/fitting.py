@@ -1,6 +1,7 @@
 """Fitting an image to an engine: as it is, resized, or in tiles."""
 
 import logging
+from numbers import Integral
 
 import numpy as np
 from PIL import Image
@@ -34,7 +35,7 @@ class Fitter:
         self._max_side, self._tile = max_side or spec.max_side, tile
         self._margin = MARGIN_WITH_POOLING if spec.margin is None else spec.margin
         least = least_tile(self._margin)
-        if tile is not None and (not isinstance(tile, int) or tile < least or tile % GRID):
+        if tile is not None and (not isinstance(tile, Integral) or tile < least or tile % GRID):
             raise InputError(
                 f"tile is {tile!r}; it must be a multiple of {GRID}, and at least {least} for this "
                 f"model's margin of {self._margin}"

@@ -44,8 +44,9 @@ def open_image(source: ImageSource) -> Iterator[Image.Image]:
         if isinstance(source, Image.Image):
             yield source
         else:
-            file = io.BytesIO(source) if isinstance(source, bytes) else source
-            with Image.open(file, formats=_FORMATS) as image:
+            # Given a path, Pillow maps an uncompressed TIFF, and scrambles one that is on its side.
+            file = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
+            with file, Image.open(file, formats=_FORMATS) as image:
                 yield image
     except FileNotFoundError as error:
         raise InputError(f"{name} does not exist; check the path") from error
@@ -71,7 +72,10 @@ def open_image(source: ImageSource) -> Iterator[Image.Image]:
 
 
 def orientation(image: Image.Image) -> int:
-    tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+    try:
+        tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, struct.error):  # viewers, too, ignore EXIF that they cannot read
+        tag = 1
     return tag if tag in range(2, 9) else 1
 
 
@@ -100,7 +104,16 @@ def read_levels(source: ImageSource, at_least: int | None = None) -> Levels:
             )
         if at_least and image is not source:
             image.draft(None, (at_least, at_least))
-        is_deep = image is not source and _has_16_bit_colour(image)
+        is_deep = _has_16_bit_colour(image)
+        if image.format == "TIFF" and _is_unusual_tiff(image):
+            raise InputError(
+                f"{_name_of(source)} is a 16-bit TIFF in separate planes or with white as zero, "
+                "which Pillow misreads; save it as PNG, or as an ordinary TIFF"
+            )
+        if is_deep and image is source:
+            return read_levels(_whole_file(image))
+        if image.format in ("JPEG", "MPO") and image is not source and not _has_its_end(image):
+            raise EOFError("the JPEG has no end")
         pixels = _array_of(image)
         if is_deep:
             pixels = pixels.astype(np.uint16) << 8 | _low_bytes(source)
@@ -126,12 +139,36 @@ def _array_of(image: Image.Image) -> Levels:
     return np.asarray(image if image.mode in ("RGB", "L") else image.convert("RGB"))
 
 
+def _whole_file(image: Any) -> bytes:
+    image.fp.seek(0)
+    return image.fp.read()
+
+
+def _has_its_end(image: Any) -> bool:
+    """An unfinished download may be filled up with zeros, which decode without an error."""
+    start = image.fp.tell()
+    image.fp.seek(-2, os.SEEK_END)
+    is_padded = image.fp.read() == b"\0\0"
+    content = _whole_file(image) if is_padded else b""
+    image.fp.seek(start)
+    # Some cameras pad a whole file, or put more behind its end.
+    return not is_padded or content.find(b"\xff\xd9", max(start, 2)) >= 0
+
+
+def _is_unusual_tiff(image: Any) -> bool:
+    tags, names = image.tag_v2, ExifTags.Base
+    is_planar = tags.get(names.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    is_inverted = tags.get(names.PhotometricInterpretation) == 0
+    return 16 in tags.get(names.BitsPerSample, ()) and (is_planar or is_inverted)
+
+
 def _raw_mode(tile: Any) -> str:
     return str(tile.args[0] if isinstance(tile.args, tuple) else tile.args)
 
 
 def _has_16_bit_colour(image: Any) -> bool:
-    return any(_raw_mode(tile).startswith(("RGB;16", "RGBA;16", "RGBX;16")) for tile in image.tile)
+    modes = map(_raw_mode, getattr(image, "tile", None) or ())  # none, once it is loaded
+    return any(mode.startswith(("RGB;16", "RGBA;16", "RGBX;16")) for mode in modes)
 
 
 def _low_bytes(source: ImageSource) -> Levels:

@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 SECONDS_TO_STOP = 2  # a source that is stuck in a read cannot be interrupted
@@ -37,8 +38,7 @@ class LatestFrames(Iterator[tuple[int, Any]]):
     def _read(self, frames: Iterator[Any]) -> None:
         try:
             for index, frame in enumerate(frames):
-                # The source may reuse its buffer.
-                own = bytes(frame) if isinstance(frame, memoryview) else copy.deepcopy(frame)
+                own = _own_copy(frame)
                 with self._change:
                     if self._end:
                         return
@@ -52,3 +52,12 @@ class LatestFrames(Iterator[tuple[int, Any]]):
         with self._change:
             self._end = self._end or reason
             self._change.notify()
+
+
+def _own_copy(frame: Any) -> Any:
+    """The source may reuse its buffer. What cannot be copied is passed on as it is."""
+    if isinstance(frame, memoryview):
+        return bytes(frame)
+    with suppress(Exception):
+        return copy.deepcopy(frame)
+    return frame

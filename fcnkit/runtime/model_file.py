@@ -48,7 +48,12 @@ class ModelFile:
 
     @cached_property
     def head(self) -> Head | None:
-        return find_head(self.onnx, self.spec)
+        try:
+            return find_head(self.onnx, self.spec)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"{self.name} has damaged weights ({error}); export it again"
+            ) from error
 
     @cached_property
     def probes(self) -> Probes:

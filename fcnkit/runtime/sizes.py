@@ -1,6 +1,7 @@
 """Image sizes, always height first, and the 32-pixel grid that the networks run on."""
 
 import re
+from numbers import Integral
 from typing import NamedTuple
 
 from fcnkit.runtime.errors import InputError
@@ -51,7 +52,7 @@ class Size(NamedTuple):
 
 
 def check_max_side(max_side: int | None) -> None:
-    if max_side is not None and (not isinstance(max_side, int) or max_side < GRID):
+    if max_side is not None and (not isinstance(max_side, Integral) or max_side < GRID):
         raise InputError(f"max_side is {max_side!r}; it must be a whole number of {GRID} or more")
 
 

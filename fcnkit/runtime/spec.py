@@ -78,14 +78,10 @@ class ModelSpec:
             if not count == len(self.label_ids) == len(set(self.label_ids)):
                 raise InputError(f"label_ids must hold {count} different mask values")
         operator.index(self.ignore_index)
-        if (
-            operator.index(self.trained_side or 0) < 0
-            or operator.index(self.margin or 0) % GRID
-            or (self.margin or 0) < 0
-        ):
-            raise InputError(
-                f"trained_side and margin must be 0 or more, margin a multiple of {GRID}"
-            )
+        for name, step in (("trained_side", 1), ("margin", GRID)):
+            length = getattr(self, name)
+            if length is not None and (operator.index(length) < 0 or length % step):
+                raise InputError(f"{name} is {length}; it must be a multiple of {step}, from 0")
         if self.fixed_size is not None:
             object.__setattr__(self, "fixed_size", tuple(Size.of(self.fixed_size)))
         if self.extra is not None:

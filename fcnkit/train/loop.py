@@ -13,7 +13,7 @@ from tqdm import tqdm
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.models.reference import standardise
 from fcnkit.runtime.confusion import Confusion
-from fcnkit.runtime.errors import CheckFailedError, SetupError
+from fcnkit.runtime.errors import CheckFailedError
 from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Batch, Examples
@@ -24,6 +24,10 @@ from fcnkit.train.teaching.mimic import Mimic
 from fcnkit.train.team import Team
 
 AVERAGED_SHARE = 0.1  # the weights' moving average looks back over about so much of the run
+
+
+class DivergedError(CheckFailedError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Trainer:
         losses, confusions = zip(*team.gather((total_loss, confusion)), strict=True)
         loss, confusion = sum(losses) / team.size / len(self._batches), Confusion.of(confusions)
         if not math.isfinite(loss):
-            raise CheckFailedError(
+            raise DivergedError(
                 f"the loss became {loss} in epoch {number}, so no model was saved; "
                 "the likely cause is too high a learning rate: lower --lr"
             )
@@ -109,16 +113,10 @@ class Trainer:
     def _step(self, batch: Batch, confusion: Confusion) -> float:
         crops, labels, hints = (part.to(self._team.device) for part in batch)
         self._optimiser.zero_grad()
-        try:
-            inputs = standardise(crops.permute(0, 3, 1, 2), self._spec)
-            with fastest_arithmetic(self._model):
-                loss, labels, best = self._shared(inputs, labels, hints)
-            self._scaler.scale(loss).backward()
-        except torch.OutOfMemoryError as error:
-            raise SetupError(
-                f"the GPU has too little memory for {len(crops)} crops of "
-                f"{crops.shape[1]}x{crops.shape[2]}; lower --batch-size or --crop"
-            ) from error
+        inputs = standardise(crops.permute(0, 3, 1, 2), self._spec)
+        with fastest_arithmetic(self._model):
+            loss, labels, best = self._shared(inputs, labels, hints)
+        self._scaler.scale(loss).backward()
         self._scaler.step(self._optimiser)
         self._scaler.update()
         self._schedule.step()

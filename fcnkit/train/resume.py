@@ -47,7 +47,10 @@ def check_can_start(output: Path, resume: bool) -> None:
             "to start anew"
         )
     if resume and output.exists() and not path.exists():
-        raise InputError(f"{output} is finished, so there is nothing to resume; drop --resume")
+        raise InputError(
+            f"{output} is finished, and no later run has finished an epoch, so there is nothing to "
+            "resume; drop --resume"
+        )
 
 
 def stored_progress(output: Path) -> Any:

@@ -17,13 +17,13 @@ from fcnkit.measure.accuracy import Accuracy, Scores
 from fcnkit.models import Checkpoint
 from fcnkit.models.engine import TorchEngine
 from fcnkit.report.page import write_report
-from fcnkit.runtime.errors import CheckFailedError, InputError
+from fcnkit.runtime.errors import CheckFailedError, InputError, SetupError
 from fcnkit.runtime.files import check_output, write_bytes
 from fcnkit.runtime.segmenter import Segmenter
 from fcnkit.runtime.sizes import check_max_side
 from fcnkit.runtime.spec import ModelSpec
 from fcnkit.train.arithmetic import fastest_dtype
-from fcnkit.train.loop import Trainer
+from fcnkit.train.loop import DivergedError, Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.resume import Progress, check_can_start, resume_path, stored_progress
 from fcnkit.train.start import Start
@@ -73,6 +73,13 @@ def train(
             run.resume()
         try:
             return run.finish()
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                "the GPU has too little memory; lower --batch-size, --crop or --max-side"
+            ) from error
+        except DivergedError:
+            resume_path(output).unlink(missing_ok=True)  # going on would end the same way
+            raise
         except KeyboardInterrupt:
             if resume_path(output).exists():
                 log.warning("stopped; add --resume to the same command to go on")
@@ -101,7 +108,7 @@ def _lessons(student: Checkpoint, dataset: Dataset, recipe: Recipe, team: Team) 
     if not recipe.unlabelled:
         return None
     teacher = recipe.teacher or DEFAULT_TEACHER
-    return prepare_lessons(dataset, recipe.unlabelled, teacher, student, team.device)
+    return prepare_lessons(dataset, recipe.unlabelled, teacher, student, team)
 
 
 class _Run:
@@ -152,7 +159,8 @@ class _Run:
         interval = max(-(-epochs // VALIDATIONS), EPOCHS_A_VALIDATION)
         for number in range(len(history) + 1, epochs + 1):
             epoch = self._trainer.run_epoch(number)
-            record = asdict(epoch)
+            history.append(record := asdict(epoch))
+            self._keep_progress()  # first, so that nothing in `val` can cost the epoch
             line = (
                 f"epoch {number}/{epochs}: loss {epoch.loss:.3f}, pixel accuracy "
                 f"{epoch.pixel_accuracy:.1%}, mIoU {epoch.miou:.1%}"
@@ -162,14 +170,16 @@ class _Run:
                 val = scores.accuracy
                 record |= {"val_miou": val.miou, "val_pixel_accuracy": val.pixel_accuracy}
                 line += f"; val: pixel accuracy {val.pixel_accuracy:.1%}, mIoU {val.miou:.1%}"
-            history.append(record)
-            if self._team.leads:
-                self._progress.save(self._trainer, resume_path(self._output))
+                self._keep_progress()
             log.info("%s", line)
             self._write_log(self._live_log)
         shown = self._validation or self._training.part(slice(MAX_IMAGES_FROM_TRAIN))
         scores = scores or self._score(shown)
         return self._save(scores, shown) if self._team.leads else None
+
+    def _keep_progress(self) -> None:
+        if self._team.leads:
+            self._progress.save(self._trainer, resume_path(self._output))
 
     def _save(self, scores: Scores, shown: Split) -> Trained:
         output, report = self._output, self._output.with_suffix(".html")
@@ -211,5 +221,7 @@ class _Run:
     def _score(self, split: Split) -> Scores:
         """Each process takes its own images, so that every one counts once."""
         segment, team = self._segmenter(), self._team
+        for statistics in self._trainer.result.buffers() if team.size > 1 else ():
+            torch.distributed.broadcast(statistics, 0)  # each process has averaged its own
         places = range(team.rank, len(split), team.size)
         return Scores.of(team.gather(Scores.over(segment, split, places)))

@@ -67,6 +67,9 @@ def _carry_over(earlier: Checkpoint, model: FCN, spec: ModelSpec) -> None:
     new, old = (torch.tensor(list(ids), dtype=torch.long) for ids in (shared, shared.values()))
     model.backbone = source.backbone
     model.score = torch.nn.Sequential(*list(source.score)[:-1], model.score[-1])
+    for skip, stride in zip(model.score_layers[1:], model.skip_strides, strict=True):
+        skip.in_channels = source.backbone.channels[stride]  # it may be pruned
+        skip.weight = torch.nn.Parameter(torch.zeros(len(spec.classes), skip.in_channels, 1, 1))
     for ours, theirs in zip(model.score_layers, source.score_layers, strict=False):
         weight = ours.weight.new_zeros(
             len(spec.classes), *theirs.weight.shape[1:]

@@ -50,10 +50,12 @@ def predict(
     with opened, Segmenter(opened, max_side=max_side, tile=tile) as segment:
         done = Predictions(segment.engine)
         for image, result in _each_outcome(segment, list(outputs)):
-            if isinstance(result, InputError):
-                done.fail(str(image), result)
-            else:
+            try:
+                if isinstance(result, InputError):
+                    raise result
                 done.results.append({"input": str(image), **_written(result, outputs[image])})
+            except InputError as error:
+                done.fail(str(image), error)
         for source, path in videos.items():
             try:
                 done.results.append(predict_video(segment, source, path, seconds))

@@ -11,10 +11,13 @@ from pathlib import Path
 from fcnkit.data.video import VIDEO_SUFFIXES
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import check_output, find_files
-from fcnkit.runtime.image_files import find_images, open_image
+from fcnkit.runtime.image_files import IMAGE_SUFFIXES, open_image
 from fcnkit.runtime.segmentation import PREDICTED
 
 MASK_SUFFIX, OVERLAY_SUFFIX, VIDEO_SUFFIX = ".png", ".overlay.jpg", ".overlay.mp4"
+_UNREAD = (".heic", ".heif", ".avif", ".gif")  # pictures too, so each is reported, not passed over
+
+log = logging.getLogger("fcnkit")
 
 
 def is_video(path: Path) -> bool:
@@ -49,12 +52,12 @@ def _gather(inputs: Sequence[Path], output_folder: Path) -> dict[Path, Path]:
             raise InputError(f"{source} does not exist; check the path")
         found, root = ([source], source.parent)
         if source.is_dir():
-            videos = [path for path in find_files(source) if is_video(path)]
-            found, root = find_images(source) or videos, source
-            if videos and found is not videos:
-                logging.getLogger("fcnkit").info(
-                    "%s has %d videos too; name each to segment it", source, len(videos)
-                )
+            files = [path for path in find_files(source) if not path.name.endswith(VIDEO_SUFFIX)]
+            photos = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES + _UNREAD]
+            videos = [path for path in files if is_video(path)]
+            found, root = photos or videos, source
+            if photos and videos:
+                log.info("%s has %d videos too; name each to segment it", source, len(videos))
             if source.resolve() in output_folder.resolve().parents:  # earlier results are no input
                 inner = source / output_folder.resolve().relative_to(source.resolve())
                 found = [image for image in found if inner not in image.parents]
@@ -84,7 +87,7 @@ def _check_outputs(outputs: dict[Path, list[Path]]) -> None:
     writers: dict[str, Path] = {}
     for image, paths in outputs.items():
         for path in paths:
-            if path.exists() and _identity(path) in inputs:
+            if os.path.exists(path) and _identity(path) in inputs:
                 raise InputError(
                     f"the output {path} would replace an input; give -o another folder"
                 )
@@ -93,8 +96,13 @@ def _check_outputs(outputs: dict[Path, list[Path]]) -> None:
                     f"{writers[_folded(path)]} and {image} would both be written to {path}; "
                     "rename one of them"
                 )
-            check_output(path, (path.suffix,))
-        if paths[0].suffix == MASK_SUFFIX and paths[0].exists() and not _is_prediction(paths[0]):
+            with suppress(OSError):  # a name that is too long fails in its turn
+                check_output(path, (path.suffix,))
+        if (
+            paths[0].suffix == MASK_SUFFIX
+            and os.path.exists(paths[0])
+            and not _is_prediction(paths[0])
+        ):
             raise InputError(
                 f"{paths[0]} exists and is no earlier prediction, so it may be a true mask; "
                 "give -o another folder, or delete the file"

@@ -86,7 +86,10 @@ def _original(path: Path, exported: ModelSpec, statement: Statement) -> Source:
     is_foreign = statement.builder or (
         path.suffix.lower() == ".onnx" and not has_spec(parse_model(path))
     )
-    original = open_source(path, replace(statement, mean="imagenet") if is_foreign else statement)
+    count = str(len(exported.classes)) if statement.builder else None
+    original = open_source(
+        path, replace(statement, mean="imagenet", classes=count) if is_foreign else statement
+    )
     if original.is_foreign and len(original.spec.classes) == len(exported.classes):
         original.spec = exported
     return original

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fcnkit.data.layouts.base import Layout, Pair, missing_image, split_named_in
-from fcnkit.data.legend import Legend
+from fcnkit.data.legend import Legend, own_legend
 
 IMAGE_END = "_leftImg8bit"
 _CLASSES = {
@@ -31,11 +31,12 @@ def find_cityscapes(root: Path, files: Sequence[Path]) -> Layout | None:
     }
     for end, legend in _MASK_ENDS.items():
         if masks := [path for path in files if path.stem.endswith(end)]:
-            layout = Layout("Cityscapes", root, legend)
+            own = own_legend([path for path in files if path.name == "label_colors.txt"])
+            layout = Layout("Cityscapes", root, own if own and legend.ids else legend)
             for mask in masks:
                 name = mask.stem.removesuffix(end)
-                split = split_named_in([mask.parent.parent.name]) or "train"
-                if split != "test":  # its masks are blank
+                split = split_named_in([mask.parent.parent.name, mask.parent.name]) or "train"
+                if own or split != "test":  # the benchmark's test masks are blank
                     pair = Pair(name, images[name], mask) if name in images else missing_image(mask)
                     layout.add(split, pair)
             return layout

@@ -5,6 +5,7 @@ is its class, below the others: CVAT marks every brushed mask as one. A box with
 """
 
 import json
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -60,17 +61,18 @@ def find_coco(root: Path, files: Sequence[Path]) -> Layout | None:
     for path in (path for path in files if path.suffix.lower() in IMAGE_SUFFIXES):
         pictures[unicodedata.normalize("NFC", path.name)].append(path)
     stems = {path.stem for paths in pictures.values() for path in paths}
-    documents = {
-        path: document
-        for path in files
-        if path.suffix.lower() == ".json"
-        and path.stem not in stems  # labelme's own files, one for each image
-        and not path.name.startswith(_OTHER_TASKS)
-        and (document := _read(path))
-    }
+    documents: dict[Path, dict[str, Any]] = {}
+    layout = Layout("COCO JSON", root)
+    for path in files:
+        # labelme's own files are named as their images are.
+        if (
+            path.suffix.lower() == ".json"
+            and path.stem not in stems
+            and not path.name.startswith(_OTHER_TASKS)
+        ):
+            documents |= {path: document} if (document := _read(path)) else {}
     if not documents:
         return None
-    layout = Layout("COCO JSON", root)
     try:
         layout.legend, labels = _classes(list(documents.values()))
         sources: dict[tuple[str, Path], Path] = {}
@@ -97,9 +99,12 @@ def _read(path: Path) -> dict[str, Any] | None:
     """None for JSON of another kind."""
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} is over {MAX_JSON_BYTES >> 30} GB; split it up")
+    content = path.read_bytes()
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(content)
     except (ValueError, RecursionError) as error:
+        if not re.search(rb'"(images|annotations|categories|licenses)"', content):
+            return None  # a log, say
         raise InputError(
             f"{path} is not valid JSON ({error}); export it again, as UTF-8"
         ) from error
@@ -139,7 +144,7 @@ def _pairs(
     if len(outlines) < len(document["images"]):
         raise ValueError("two images have the same id")
     for each in document["annotations"]:
-        if shape := each.get("segmentation"):
+        if any(shape := each.get("segmentation") or ()):
             outline = Outline(labels[names[each["category_id"]]], shape, bool(each.get("iscrowd")))
         else:
             left, top, width, height = each["bbox"]

@@ -18,10 +18,11 @@ _IMAGE = "images?|imgs?|img_dir|jpegimages|photos|frames|rgb"
 _MASK = "masks?|labels?|annotations?|annots?|anns?|ann_dir|gt|ground_?truths?|segmentations?|segs?"
 _ROLE = f"(?P<image>{_IMAGE})|(?P<mask>{_MASK})"
 _FOLDERS = [
-    re.compile(f"(?P<split>{_SPLIT})?[-_ ]?(?:{_ROLE})?", re.IGNORECASE),
+    re.compile(rf"(?:(?P<split>{_SPLIT})\d*)?[-_ ]?(?:{_ROLE})?", re.IGNORECASE),
     re.compile(f"(?:{_ROLE})[-_ ](?P<split>{_SPLIT})", re.IGNORECASE),
 ]
-_MASK_SUFFIX = re.compile(r"(?<=.)(?:[-_. ](?i:mask|label|gt|seg)|_L)$")
+_MASK_SUFFIX = re.compile(r"(?<=.)(?:[-_. ](?i:mask|label|gt|seg|segmentation)|_L)$")
+_SECOND_COLUMN = re.compile(r"(?i)(?<=\.(?:jpg|png|bmp|tif)) +\S.*\.(?:png|bmp|tif)$")
 _ROLE_WORDS = re.compile(r"(?i)^(?:mask|label|image|img)[-_ ]?(?=.)|(?<=.)[-_ ](?:image|img)$")
 
 
@@ -33,19 +34,25 @@ class Entry(NamedTuple):
 
 
 def entries_below(root: Path, files: Iterable[Path], is_mask: bool | None = None) -> list[Entry]:
-    entries = []
-    for path in files:
-        if path.suffix.lower() in IMAGE_SUFFIXES and root in path.parents:
-            split, role, kept = None, None, []
-            for part in path.relative_to(root).parts[:-1]:
-                if match := _FOLDERS[0].fullmatch(part) or _FOLDERS[1].fullmatch(part):
-                    split = SPLIT_WORDS[match["split"].lower()] if match["split"] else split
-                    role = bool(match["mask"]) if match["mask"] or match["image"] else role
-                else:
-                    kept.append(part)
-            name = _name("/".join([*kept, path.stem]))
-            entries.append(Entry(path, split, name, role if is_mask is None else is_mask))
-    return entries
+    entries = [
+        _entry(path, path.relative_to(root).parts[:-1], path.stem)
+        for path in files
+        if path.suffix.lower() in IMAGE_SUFFIXES and root in path.parents
+    ]
+    if is_mask is None and not any(entry.is_mask for entry in entries):
+        return [entry._replace(is_mask=None) for entry in entries]  # `images/` may hold both
+    return entries if is_mask is None else [entry._replace(is_mask=is_mask) for entry in entries]
+
+
+def _entry(path: Path, folders: Sequence[str], stem: str) -> Entry:
+    split, role, kept = None, None, []
+    for part in folders:
+        if match := _FOLDERS[0].fullmatch(part) or _FOLDERS[1].fullmatch(part):
+            split = SPLIT_WORDS[match["split"].lower()] if match["split"] else split
+            role = bool(match["mask"]) if match["mask"] or match["image"] else role
+        else:
+            kept.append(part)
+    return Entry(path, split, _name("/".join([*kept, stem])), role)
 
 
 def looks_like_a_mask(entry: Entry) -> bool:
@@ -63,25 +70,42 @@ def pair_up(layout: Layout, entries: Sequence[Entry], lists: Sequence[Path]) -> 
         layout.notes.append(f"{len(left)} images have no mask and are left out, such as {left[0]}")
 
     named = {SPLIT_WORDS.get(path.stem.lower(), path.stem): path for path in lists}
-    if not named.keys() & {"train", "val", "test"} or any(mask.split for mask in found):
+    if named.keys() & {"train", "val", "test"}:
+        _split_by_lists(layout, found, named)
+    else:
         for mask, outcome in found.items():
             layout.add(mask.split or "train", outcome)
-        return
-    by_name: dict[str, Pair | str] = {}
+
+
+def _split_by_lists(layout: Layout, found: dict[Entry, Pair | str], lists: dict[str, Path]) -> None:
+    by_name: dict[tuple[str | None, str], Pair | str] = {}
     for mask, outcome in found.items():
-        by_name[mask.name] = by_name[_MASK_SUFFIX.sub("", mask.name)] = outcome
-    for split, path in named.items():
+        for name in {mask.name, outcome.name if isinstance(outcome, Pair) else mask.name}:
+            by_name[mask.split, name] = by_name[None, name] = outcome
+    for split, path in lists.items():
         layout.splits[split] = []
-        for name in dict.fromkeys(map(_name, read_lines(path))):
+        for line in dict.fromkeys(read_lines(path)):
+            # An entry may be a path, and be followed by its mask's.
+            *folders, stem = (
+                _name(_SECOND_COLUMN.sub("", line)).removeprefix("./").strip("/").split("/")
+            )
+            entry = _entry(path, folders, stem)
+            keys = ((entry.split or split, entry.name), (None, entry.name))
             absent = (
-                f"{path} has {name[:80]!r}, but there is no mask of that name; "
+                f"{path} has {line[:80]!r}, but there is no mask of that name; "
                 "add the mask or remove the entry"
             )
-            layout.add(split, by_name.get(name, absent))
-    if "train" not in named:
-        taken = {pair for split in ("val", "test") for pair in layout.splits.get(split, [])}
-        for outcome in (each for each in found.values() if each not in taken):
+            layout.add(split, next((by_name[key] for key in keys if key in by_name), absent))
+    held = [layout.splits.get(split, []) for split in ("val", "test")]
+    taken = {
+        pair for pairs in (layout.splits.values() if "train" in lists else held) for pair in pairs
+    }
+    rest = [each for each in found.values() if each not in taken]
+    if "train" not in lists:
+        for outcome in rest:
             layout.add("train", outcome)
+    elif rest:
+        layout.notes.append(f"{len(rest)} masks are in no list, and are left out")
 
 
 def _pairs(found: dict[Entry, Pair | str]) -> list[Pair]:

@@ -12,7 +12,7 @@ from fcnkit.data.statement import Statement
 from fcnkit.export.passes.standard_form import in_standard_form
 from fcnkit.export.sources.base import PROBE_SIZE, Source
 from fcnkit.export.sources.searched_probes import search_probes
-from fcnkit.measure.outputs import MAIN_OUTPUTS, OutputForm
+from fcnkit.measure.outputs import MAIN_OUTPUTS, OutputForm, is_resized, main_place
 from fcnkit.runtime.errors import CheckFailedError, InputError, ModelError
 from fcnkit.runtime.graph.edit import sides
 from fcnkit.runtime.images import Floats, Pixels
@@ -43,13 +43,16 @@ class GraphSource(Source):
         self._path, self._model = path, _load(path)
         self._input = _image_input(self._model, path)
         self._session = open_session(self._model.SerializeToString(), str(path))
-        self._output = _scores_output(self._model, path)
+        self._output, *others = _scores_outputs(self._model, path)
         batch, _, height, width = (
             side if isinstance(side, int) else 0 for side in sides(self._input)
         )
         fixed = Size(height, width) if height > 0 and width > 0 else None
 
         trials = [(1, fixed)] if fixed else [(1, PROBE_SIZE), (1, _OTHER_SIZE)]
+        if others:
+            names = [self._output, *others]
+            self._output = names[main_place([self._shape_for(*trials[0], each) for each in names])]
         shapes = [self._shape_for(*trial) for trial in trials]
         if len(shapes[0]) not in (3, 4) or (not fixed and shapes[0][-2:] == shapes[1][-2:]):
             raise ModelError(
@@ -59,8 +62,8 @@ class GraphSource(Source):
         self._form = OutputForm(
             channels=shapes[0][1] if len(shapes[0]) == 4 else 1,
             are_probabilities=_ends_in_probabilities(self._model, self._output),
-            is_resized=any(
-                shape[-2:] != size for shape, (_, size) in zip(shapes, trials, strict=True)
+            is_resized=is_resized(
+                [(size, Size(*shape[-2:])) for (_, size), shape in zip(trials, shapes, strict=True)]
             ),
             chosen=self._output if len(self._model.graph.output) > 1 else None,
         )
@@ -98,13 +101,13 @@ class GraphSource(Source):
         fixed = self.spec.fixed_size
         return search_probes(self.scores, Size(*fixed) if fixed else PROBE_SIZE)
 
-    def _run(self, inputs: Floats) -> Floats:
+    def _run(self, inputs: Floats, output: str = "") -> Floats:
         with translated_errors(f"run {self._path} on an input of shape {inputs.shape}"):
-            return self._session.run([self._output], {self._input.name: inputs})[0]
+            return self._session.run([output or self._output], {self._input.name: inputs})[0]
 
-    def _shape_for(self, batch: int, size: Size) -> tuple[int, ...]:
+    def _shape_for(self, batch: int, size: Size, output: str = "") -> tuple[int, ...]:
         try:
-            return self._run(np.zeros((batch, 3, *size), np.float32)).shape
+            return self._run(np.zeros((batch, 3, *size), np.float32), output).shape
         except ModelError as error:
             raise CheckFailedError(
                 f"{self._path} claims to take an image of {size}, but does not "
@@ -147,8 +150,8 @@ def _image_input(model: ModelProto, path: Path) -> ValueInfoProto:
     return inputs[0]
 
 
-def _scores_output(model: ModelProto, path: Path) -> str:
-    """Of several, the one with a usual name, or else the first."""
+def _scores_outputs(model: ModelProto, path: Path) -> list[str]:
+    """Those that may be the scores: one alone, if it has a usual name."""
     names = [
         each.name
         for each in model.graph.output
@@ -156,7 +159,7 @@ def _scores_output(model: ModelProto, path: Path) -> str:
     ]
     if not names:
         raise ModelError(f"{path} gives no float32 scores; export it without its argmax")
-    return next((name for name in MAIN_OUTPUTS if name in names), names[0])
+    return [name for name in MAIN_OUTPUTS if name in names][:1] or names
 
 
 def _ends_in_probabilities(model: ModelProto, output: str) -> bool:

@@ -1,5 +1,6 @@
 """The `cpu` engine: ONNX Runtime's CPU provider up to the scores, then a head of our own."""
 
+import copy
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -10,6 +11,7 @@ import numpy as np
 from fcnkit.runtime.cores import usable_cores
 from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, FinishedRun, Run, check_finite
 from fcnkit.runtime.engines.cpu_head import CpuHead
+from fcnkit.runtime.errors import ModelError
 from fcnkit.runtime.graph.edit import IMAGE, assemble
 from fcnkit.runtime.images import Floats, Pixels, own_rgb, pad
 from fcnkit.runtime.model_file import ModelFile
@@ -35,8 +37,8 @@ class CpuEngine(Engine):
         self.description = (
             f"ONNX Runtime {onnxruntime().__version__} on {self._threads} CPU threads"
         )
-        head = None if as_written else model.head
         with translated_errors(f"load {model.name}"):
+            head = None if as_written else model.head
             self._graph: LoadableGraph | None = LoadableGraph(
                 model.onnx, outputs=[head.scores_info()] if head else None
             )
@@ -84,11 +86,18 @@ class CpuEngine(Engine):
 
     def _finish(self, rgb: Pixels, session: Any) -> Run:
         head, extra_session = self._head, self._extra_session
-        first, *others = self._run(pad(rgb), session)
+        padded = pad(rgb)
+        first, *others = self._run(padded, session)
         masks, inside = first, (..., slice(rgb.shape[1]), slice(rgb.shape[2]))
         if head:
             check_finite(first)
-            masks = head(first.astype(np.float32, copy=False))
+            is_sound = first.ndim == 4 and first.shape[1] == len(self.spec.classes)
+            masks = head(first.astype(np.float32, copy=False)) if is_sound else first
+        if masks.shape != padded.shape[:3] or (not head and masks.max() >= len(self.spec.classes)):
+            raise ModelError(
+                f"{self._name} gives {masks.shape} for {padded.shape}, or classes that it does not "
+                "name, so it is damaged; copy or export it again"
+            )
 
         def extra() -> Floats:
             planes = others or extra_session.run(None, {extra_session.get_inputs()[0].name: first})
@@ -136,3 +145,6 @@ class _LaneRun(Run):
 
     def extra(self) -> Floats:
         return self._run.result().extra()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self._run.result(),)  # a Future cannot be pickled

@@ -24,6 +24,7 @@ from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.voc import VOID
 from fcnkit.train.teaching.features import FeatureCache, read_features
 from fcnkit.train.teaching.probe import CONFIDENT, Probe, fit_probe, score_probe
+from fcnkit.train.team import Team
 
 LABELLED_SHARE = 1 / 3  # of an epoch at least; the labelled images are repeated to make it up
 LEAD_OVER_GUESSING = 0.1  # of mIoU, over giving every pixel the commonest class
@@ -77,12 +78,12 @@ class Lessons:
 
 
 def prepare_lessons(
-    dataset: Dataset, source: Path, teacher: str, student: Checkpoint, device: torch.device
+    dataset: Dataset, source: Path, teacher: str, student: Checkpoint, team: Team
 ) -> Lessons:
     training, validation = dataset.splits["train"], dataset.splits["val"]
     if not validation:
         raise InputError("--unlabelled needs validation images to judge its teacher; label more")
-    features = FeatureCache(teacher, device)
+    features = FeatureCache(teacher, team.device)
     unlabelled = gather_unlabelled(source, dataset)
     log.info("%s", unlabelled)
     probe = fit_probe(features, training, "fitting the teacher")
@@ -91,6 +92,9 @@ def prepare_lessons(
     log.info("the teacher, %s with one linear layer: mIoU %.1f%% on val", teacher, 100 * miou)
     _require_a_lead(miou, scores.confusion.counts.sum(axis=1), student, training, validation)
 
+    if team.size > 1:  # each process fills its part of the machine's cache
+        for path in unlabelled.paths[team.rank % team.local_size :: team.local_size]:
+            features.entry(read_image(path, training.spec.value_range))
     lessons = Lessons(training, unlabelled, probe, [features.entry(image) for image, _ in training])
     for path, size in tqdm(
         [*zip(unlabelled.paths, unlabelled.sizes, strict=True)],

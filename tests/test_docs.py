@@ -1,0 +1,86 @@
+"""The manual's commands, run as they are written, on small data and with short schedules."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fcnkit.data.shapes import draw_shapes
+from fcnkit.runtime.sizes import Size
+from tests import their_networks as theirs
+from tests.helpers import CHECKOUT, fcnkit, write_video
+from tests.test_import import from_jetson, made, save_onnx
+from tests.test_teaching import tiny_teacher
+
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+# A later option outranks an earlier one.
+SHORTER = {
+    "train": ["--no-pretrained", "--epochs", 1, "--crop", "64x64"],
+    "tune": ["--minutes", 0],
+    "bench": ["--seconds", 0],
+}
+
+
+def blocks(page, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S))
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch, demo_checkpoint):
+    """Every file that the manual names."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fcnkit.train.run._Run._collapse", lambda *_: None)
+    monkeypatch.setattr("fcnkit.train.run.DEFAULT_TEACHER", str(tiny_teacher(tmp_path / "teacher")))
+    draw_shapes(Path("my-export"), {"train": 8, "val": 3}, Size(64, 96))
+    draw_shapes(Path("more"), {"frame": 8}, Size(64, 96), seed=1)
+    for name in ("photos", "frames"):
+        shutil.copytree("more/JPEGImages", name)
+    for name in ("street.jpg", "extra.jpg"):
+        shutil.copy("photos/frame000.jpg", name)
+    write_video("drive.mp4", [np.asarray(Image.open("street.jpg"))] * 2, [0, 40])
+    for suffix in (".pt", ".onnx"):
+        shutil.copy(demo_checkpoint.with_suffix(suffix), ".")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name
+)
+def test_the_commands_run(page, workplace):
+    if page.name == "import.md":
+        torch.save(from_jetson(made(theirs.jetson).state_dict()), "model_best.pth.tar")
+        Path("my_model.py").write_text(Path(theirs.__file__).read_text() + "build = Small")
+        torch.save(made(theirs.Small).state_dict(), "weights.pt")
+        save_onnx(made(theirs.Small), "theirs.onnx")
+        exec(blocks(page, "python"), {"module": made(theirs.Small)})
+    if page.name == "engines.md":
+        pytest.importorskip("tensorrt_rtx")
+    for line in blocks(page, "sh").replace("\\\n", "").splitlines():
+        program, command, *arguments = shlex.split(line, comments=True)
+        shorter = SHORTER.get(command, [])["--init" in arguments :]
+        assert program == "fcnkit"
+        assert fcnkit(command, *arguments, *shorter).out
+        if command == "train" and "fcn8s.pt" in arguments[:3] and "--init" not in arguments:
+            Path("fcn8s.old1.pt").replace("fcn8s.pt")  # one that has learned, for what follows
+
+
+def test_the_readmes_python_runs(workplace):
+    exec(blocks(PAGES[0], "python"), {"frames": ["street.jpg"] * 2})
+    assert Path("mask.png").is_file()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings
+            ]
