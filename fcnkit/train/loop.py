@@ -1,11 +1,13 @@
 """The training loop."""
 
+import copy
 import math
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import tqdm
@@ -18,7 +20,7 @@ from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Batch, Examples
 from fcnkit.train.objective import Objective
-from fcnkit.train.recipe import Recipe
+from fcnkit.train.recipe import SETTLING_EPOCHS, Recipe
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.train.teaching.mimic import Mimic
 from fcnkit.train.team import Team
@@ -54,18 +56,22 @@ class Trainer:
         for layer in self._model.backbone.early_layers() if recipe.is_gentle else ():
             layer.requires_grad_(False)
         self._batches = Batches(split, self._spec, recipe, team)
-        self.epochs = recipe.epochs_for(self._batches.crop_count * team.size)
-        self.steps = steps = self.epochs * len(self._batches)
-        self._optimiser, self._schedule = recipe.optimiser(self._model, mimic, steps)
+        self._main_epochs = recipe.epochs_for(self._batches.crop_count * team.size)
+        self.steps = steps = self._main_epochs * len(self._batches)
+        self._kept_share = recipe.kept_share(self._main_epochs, steps)
+        settling = SETTLING_EPOCHS if self._kept_share < 1 else 0
+        self.epochs = self._main_epochs + settling
+        self._start = copy.deepcopy(self._model.backbone) if settling else None
+        self._optimiser, self._schedule = recipe.optimiser(
+            self._model, mimic, steps, settling * len(self._batches)
+        )
         memory = 1 if recipe.is_classic else max(AVERAGED_SHARE * steps, 1)
         self._average = AveragedModel(
             self._model, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / memory), use_buffers=True
         )
         half = fastest_dtype(team.device) == torch.float16
         self._scaler = torch.amp.GradScaler(team.device.type, enabled=half)
-        self._shared = (
-            DistributedDataParallel(self._objective) if team.size > 1 else self._objective
-        )
+        self._share_objective()
 
     @property
     def result(self) -> FCN:
@@ -75,6 +81,8 @@ class Trainer:
 
     def run_epoch(self, number: int) -> Epoch:
         team, began = self._team, time.perf_counter()
+        if number > self._main_epochs and self._start:
+            self._begin_settling(self._start, is_first=number == self._main_epochs + 1)
         torch.manual_seed(hash((self._recipe.seed, number, team.rank)) % 2**63)
         self._model.train(not self._recipe.is_gentle)  # or BatchNorm keeps its statistics
         confusion, total_loss = Confusion(len(self._spec.classes)), 0.0
@@ -103,6 +111,22 @@ class Trainer:
     def restore(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+
+    def _share_objective(self) -> None:
+        is_team = self._team.size > 1
+        self._shared = DistributedDataParallel(self._objective) if is_team else self._objective
+
+    def _begin_settling(self, start: nn.Module, is_first: bool) -> None:
+        """Draw the averaged backbone back towards its start, and train only the head from there."""
+        if is_first:
+            self._model.load_state_dict(self.result.state_dict())
+            for weight, first in zip(
+                self._model.backbone.parameters(), start.parameters(), strict=True
+            ):
+                weight.detach().lerp_(first.detach(), 1 - self._kept_share)
+        self._model.backbone.requires_grad_(False)
+        self._average.multi_avg_fn, self._start = get_ema_multi_avg_fn(0), None
+        self._share_objective()
 
     def _parts(self) -> dict[str, Any]:
         return {

@@ -18,6 +18,8 @@ from fcnkit.runtime.sizes import GRID, Size
 OPTIMIZERS = {"adamw": (3e-3, 0.01), "sgd": (0.01, 0.001)}
 GENTLE_RATE = 1 / 30  # of the learning rate, for layers that start out useful
 WARM_UP = 0.15  # of all steps
+SAFE_EPOCHS, SAFE_STEPS = 12, 470  # a run within either keeps all that its backbone has learned
+SETTLING_EPOCHS = 3  # in which the head alone adapts to a backbone that has been drawn back
 CROP = Size(320, 320)
 # The default epochs are SCHEDULE / crops in an epoch ** 0.6, so more data gets more steps in all.
 SCHEDULE, MIN_EPOCHS, MAX_EPOCHS = 1500, 12, 100
@@ -67,13 +69,20 @@ class Recipe:
         fitting = round(SCHEDULE / crops_an_epoch**0.6)
         return self.epochs or min(max(fitting, MIN_EPOCHS), MAX_EPOCHS)
 
+    def kept_share(self, epochs: int, steps: int) -> float:
+        """How much of its change the backbone keeps at the end. A long run on few images learns
+        them by heart, and weights part of the way back from there do better on new ones."""
+        if not self.is_gentle or self.unlabelled:
+            return 1
+        return min(math.sqrt(max(SAFE_EPOCHS / epochs, SAFE_STEPS / steps)), 1)
+
     def crop_for(self, sizes: Sequence[Size], max_side: int | None) -> Size:
         usual = np.median([size.shrunk(max_side) for size in sizes], axis=0)
         fitting = Size(*np.clip(usual, 2 * GRID, CROP).astype(int).tolist()).padded()
         return self.crop or fitting
 
     def optimiser(
-        self, model: FCN, mimic: torch.nn.Module | None, steps: int
+        self, model: FCN, mimic: torch.nn.Module | None, steps: int, settling_steps: int
     ) -> tuple[Optimizer, LRScheduler]:
         """SGD at one constant rate, as tutorials have it, or AdamW with warm-up and decay."""
         rate, decay = OPTIMIZERS[self.optimizer]
@@ -97,11 +106,17 @@ class Recipe:
             (scorers, min(512 / model.backbone.channels[32], 1 if has_batch_norm else 0.1)),
         ]
         adamw = AdamW(
-            [{"params": group, "lr": rate * share} for group, share in groups if group],
+            [{"params": group, "lr": rate * part} for group, part in groups if group],
             weight_decay=decay,
             fused=True,
         )
-        return adamw, LambdaLR(adamw, lambda step: one_cycle((step + 0.5) / steps))
+
+        def share(step: int) -> float:
+            if step < steps:
+                return one_cycle((step + 0.5) / steps)
+            return one_cycle(min((step - steps + 0.5) / max(settling_steps, 1), 1))
+
+        return adamw, LambdaLR(adamw, share)
 
 
 def one_cycle(progress: float) -> float:
