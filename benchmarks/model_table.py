@@ -19,7 +19,7 @@ from fcnkit.train.recipe import Recipe
 from fcnkit.train.run import train
 from fcnkit.train.start import Start
 
-SHORT = Recipe(epochs=3, crop=Size(192, 192))
+SHORT, MAX_SIDE = Recipe(epochs=3, crop=Size(160, 160)), 256
 NETWORKS = [
     ("fcn8s", "mobilenetv3"),
     *itertools.product(("fcn32s", "fcn16s", "fcn8s"), ["resnet18"]),
@@ -34,11 +34,14 @@ if __name__ == "__main__":
     for (model, backbone), path in zip(NETWORKS, paths, strict=True):
         if not path.exists():
             start = Start(choices={"model": model, "backbone": backbone})
-            train(DataOptions(data), path, start, SHORT, resume=True)
+            train(DataOptions(data), path, start, SHORT, max_side=MAX_SIDE, resume=True)
         if not path.with_suffix(".onnx").exists():
             export(path)
     photo = resize_image(read_image(photographs(data)[0]), Size(320, 480))
-    calls = {path: partial(Segmenter(path.with_suffix(".onnx"), "cpu"), photo) for path in paths}
+    calls = {
+        path: partial(Segmenter(path.with_suffix(".onnx"), "cpu", max_side=480), photo)
+        for path in paths
+    }
     for path, latency in race(calls, rounds=3, turn_seconds=0, turn_calls=2, warm_up=1).items():
         last = json.loads(path.with_suffix(".jsonl").read_text().splitlines()[-1])
         print(f"| {path.stem} | {last['val_miou']:.1%} | {latency.p50_ms:.1f} ms |")

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import signal
@@ -21,6 +22,7 @@ from fcnkit.runtime.sizes import Size
 from fcnkit.train import objective, resume
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Crops, Visit
+from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.team import Team
 from fcnkit.train.winograd import winograd_convolutions
@@ -165,6 +167,28 @@ def test_a_diverging_run_saves_nothing(shapes, tmp_path):
         "lower --lr" in fcnkit("train", shapes, "-o", tmp_path / "m.pt", *arguments, status=1).err
     )
     assert not (tmp_path / "m.pt").exists()
+
+
+def test_a_long_run_draws_its_backbone_back_and_resumes_while_settling(shapes, monkeypatch):
+    skip_with_a_gpu()
+    monkeypatch.setattr("fcnkit.train.recipe.SAFE_EPOCHS", 0.5)
+    monkeypatch.setattr("fcnkit.train.recipe.SAFE_STEPS", 0)
+    (shapes / "class_names.txt").unlink()
+    split, recipe = training_split(shapes, classes="5"), Recipe(epochs=2, crop=Size(64, 64))
+    whole, resumed = (
+        Trainer(lively_checkpoint(Architecture()), split, recipe, ALONE) for _ in range(2)
+    )
+    weights = [whole.result.backbone.layer4[0].conv1.weight.clone()]
+    for number in range(1, whole.epochs + 1):
+        whole.run_epoch(number)
+        weights.append(whole.result.backbone.layer4[0].conv1.weight.clone())
+        if number == 3:
+            resumed.restore(copy.deepcopy(whole.state()))
+        elif number > 3:
+            resumed.run_epoch(number)
+    assert (weights[2] - weights[0]).abs().max() > 1e-5
+    assert torch.allclose(weights[5], (weights[0] + weights[2]) / 2, rtol=0, atol=1e-7)
+    assert weights_hash(resumed.result) == weights_hash(whole.result)
 
 
 def test_a_model_that_predicts_one_class_is_no_success(shapes, tmp_path):

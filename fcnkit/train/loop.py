@@ -26,6 +26,8 @@ from fcnkit.train.teaching.mimic import Mimic
 from fcnkit.train.team import Team
 
 AVERAGED_SHARE = 0.1  # the weights' moving average looks back over about so much of the run
+# The settling head leans to rare classes: IoU is highest with a threshold under one half.
+RARITY_POWER, MAX_CLASS_WEIGHT = 0.3, 2.0
 
 
 class DivergedError(CheckFailedError):
@@ -126,6 +128,10 @@ class Trainer:
                 weight.detach().lerp_(first.detach(), 1 - self._kept_share)
         self._model.backbone.requires_grad_(False)
         self._average.multi_avg_fn, self._start = get_ema_multi_avg_fn(0), None
+        weights = torch.tensor(self._batches.rarity / self._batches.rarity.min()).float()
+        self._objective.class_weights = (
+            weights.pow(RARITY_POWER).clamp(max=MAX_CLASS_WEIGHT).to(self._team.device)
+        )
         self._share_objective()
 
     def _parts(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class Objective(nn.Module):
     def __init__(self, model: FCN, mimic: Mimic | None, *, overlap: bool) -> None:
         super().__init__()
         self.model, self.mimic, self._overlap = model, mimic, overlap
+        self.class_weights: Tensor | None = None
 
     def forward(
         self, inputs: Tensor, labels: Tensor, hints: Tensor
@@ -32,7 +33,10 @@ class Objective(nn.Module):
         with torch.autocast(inputs.device.type, enabled=False):
             scores, labels = scores.float().flatten(0, 2), labels[:, rows, columns].flatten()
             logs, known = scores.log_softmax(1), labels != VOID
-            loss = functional.nll_loss(logs, labels.long(), ignore_index=VOID, reduction="sum")
+            weights = self.class_weights
+            loss = functional.nll_loss(
+                logs, labels.long(), weights, ignore_index=VOID, reduction="sum"
+            )
             loss = loss / known.sum().clamp(min=1)  # 0, not NaN, for a batch that is all void
             if self._overlap:
                 loss = loss + _dice_loss(logs.exp()[known], labels[known].long())

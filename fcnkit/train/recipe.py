@@ -18,11 +18,11 @@ from fcnkit.runtime.sizes import GRID, Size
 OPTIMIZERS = {"adamw": (3e-3, 0.01), "sgd": (0.01, 0.001)}
 GENTLE_RATE = 1 / 30  # of the learning rate, for layers that start out useful
 WARM_UP = 0.15  # of all steps
-SAFE_EPOCHS, SAFE_STEPS = 12, 470  # a run within either keeps all that its backbone has learned
+SAFE_EPOCHS, SAFE_STEPS = 10, 400  # a run within either keeps all that its backbone learned
 SETTLING_EPOCHS = 3  # in which the head alone adapts to a backbone that has been drawn back
 CROP = Size(320, 320)
-# The default epochs are SCHEDULE / crops in an epoch ** 0.6, so more data gets more steps in all.
-SCHEDULE, MIN_EPOCHS, MAX_EPOCHS = 1500, 12, 100
+# The default epochs are SCHEDULE / crops in an epoch ** 0.68, so more data gets more steps in all.
+SCHEDULE, TAUGHT_SCHEDULE, MIN_EPOCHS, MAX_EPOCHS = 1100, 2800, 12, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ class Recipe:
         return self.pretrained and not self.is_classic
 
     def epochs_for(self, crops_an_epoch: int) -> int:
-        fitting = round(SCHEDULE / crops_an_epoch**0.6)
+        fitting = round((TAUGHT_SCHEDULE if self.unlabelled else SCHEDULE) / crops_an_epoch**0.68)
         return self.epochs or min(max(fitting, MIN_EPOCHS), MAX_EPOCHS)
 
     def kept_share(self, epochs: int, steps: int) -> float:
