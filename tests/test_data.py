@@ -295,3 +295,16 @@ def test_doubts_about_values_are_never_settled_by_a_guess(shapes):
         mask.save(first_mask(shapes))
     with pytest.raises(InputError, match="another way to write class 1"):
         training_split(shapes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "value;name\n0;a\n1;b, c",
+        'id,name,seen\n0,a,yes\n,,\n1,"b, c",',
+        "Pixel Value, Class\n0, a,\n1, b, c",
+    ],
+)
+def test_a_class_table_as_spreadsheets_save_it(tmp_path, text):
+    (tmp_path / "classes.csv").write_text(text)
+    assert parse_classes(str(tmp_path / "classes.csv")).names == ("a", "b, c")

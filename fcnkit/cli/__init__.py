@@ -5,6 +5,7 @@ Commands import their work when they run, so that `--help` is instant.
 
 import atexit
 import gc
+import io
 import logging
 import sys
 import warnings
@@ -52,6 +53,8 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours: collecting during imports and exit only costs time
         gc.set_threshold(100_000)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the terminal cannot show
+            sys.stdout.reconfigure(errors="backslashreplace")
         atexit.register(gc.freeze)
         warnings.filterwarnings("ignore", "Image size .* could be decompression bomb")
     log, progress = logging.getLogger("fcnkit"), logging.StreamHandler()

@@ -122,7 +122,7 @@ def read_class_file(path: Path) -> Legend:
             rows = [line.split(maxsplit=3) for line in lines]
             return _coloured([(name, (int(r), int(g), int(b))) for r, g, b, name in rows])
         if lines and all(map(_NUMBERED.fullmatch, lines)):
-            return _from_table([_NUMBERED.sub(r"\1,\2", line) for line in lines])
+            return _from_table(["value,name", *(_NUMBERED.sub(r"\1,\2", line) for line in lines)])
         lines = ["background", *lines] if len(lines) == 1 else lines
         # labelme's labels.txt lists void first, with no id.
         return Legend.of(lines[1:] if lines[:1] == ["__ignore__"] else lines)
@@ -145,7 +145,10 @@ def _from_label_map(lines: list[str]) -> Legend:
 
 def _from_table(lines: list[str]) -> Legend:
     """Roboflow's `value, name`, or `name, r, g, b`, below a header or not."""
-    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, skipinitialspace=True)]
+    separator = ";" if lines and lines[0].count(";") > lines[0].count(",") else ","
+    cells = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = [row for each in cells if (row := [cell.strip() for cell in each if cell.strip()])]
+    columns = len(rows[0]) if rows else 0  # Roboflow does not quote a name with a comma in it
     rows = rows if rows and any(cell.isdecimal() for cell in rows[0]) else rows[1:]
     if all(len(row) == 4 and all(map(str.isdecimal, row[1:])) for row in rows):
         return _coloured([(name, (int(r), int(g), int(b))) for name, r, g, b in rows])
@@ -155,7 +158,10 @@ def _from_table(lines: list[str]) -> Legend:
                 f"the row {', '.join(row)[:60]!r} must be `value, name` or `name, r, g, b`"
             )
     rows.sort(key=lambda row: int(row[0]))
-    return Legend.of([", ".join(row[1:]) for row in rows], ids=[int(row[0]) for row in rows])
+    return Legend.of(
+        [", ".join(row[1:]) if columns == 2 else row[1] for row in rows],
+        ids=[int(row[0]) for row in rows],
+    )
 
 
 def _coloured(entries: list[tuple[str, Colour]]) -> Legend:

@@ -10,6 +10,7 @@ from fcnkit.data.doubts import doubts, suggested_max_side
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
 from fcnkit.report.pictures import contact_sheet
+from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import check_output
 from fcnkit.runtime.image_files import save_image
 
@@ -44,15 +45,22 @@ def check_data(data: DataOptions, sheet: Path, stride: int) -> Findings:
             for part, each in pixels.items()
         }
 
+    try:
+        _draw(splits, sheet)
+        findings.sheet = sheet
+    except InputError as error:  # the findings matter more
+        findings.notes.append(f"no contact sheet: {error}")
+    return findings
+
+
+def _draw(splits: dict[str, Split], sheet: Path) -> None:
     inputs = (path for split in splits.values() for pair in split.pairs for path in pair.files)
     check_output(sheet, (".png", ".jpg", ".jpeg"), *inputs)
     training = splits["train"]
     shown = (
         (training.facts[place].pair.image.name, *training[place]) for place in _varied(training)
     )
-    save_image(contact_sheet(shown, dataset.spec), sheet)
-    findings.sheet = sheet
-    return findings
+    save_image(contact_sheet(shown, training.spec), sheet)
 
 
 def _varied(split: Split) -> list[int]:
