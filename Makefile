@@ -12,9 +12,9 @@ demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-# Large imported networks, Ray, and C++: ONNXRUNTIME_ROOT holds ONNX Runtime's include/ and lib/.
+# The other networks, Ray, and C++: ONNXRUNTIME_ROOT holds ONNX Runtime's include/ and lib/.
 test-heavy: .venv/dev-ready
 	$(BIN)/python -m pip install --quiet "ray[data]"
 	$(BIN)/pytest -m heavy

@@ -2,6 +2,8 @@ import os
 import sys
 
 import pytest
+import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from fcnkit.data.shapes import draw_shapes
@@ -11,6 +13,13 @@ from fcnkit.runtime.gpu import device
 from fcnkit.runtime.sizes import Size
 from fcnkit.workflows.tiny_model import tiny_model
 from tests.helpers import CHECKOUT, lively_checkpoint, run, skip_with_a_gpu
+
+# Each parallel worker keeps to its own cores, or their libraries' threads would fight over them.
+if (WORKER := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    step = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    if cores := sorted(os.sched_getaffinity(0))[int(WORKER[2:]) :: step]:
+        os.sched_setaffinity(0, cores)
+        torch.set_num_threads(len(cores))
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -47,9 +56,14 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    """Where `fcnkit demo` ran, and what it printed."""
-    folder = tmp_path_factory.mktemp("a folder with spaces")
-    return folder, run(sys.executable, CHECKOUT / "cli.py", "demo", folder=folder)
+    """Where `fcnkit demo` ran, and what it printed. Parallel workers share one run."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if WORKER else base) / "a folder with spaces"
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (shown := folder / "shown.txt").exists():
+            shown.write_text(run(sys.executable, CHECKOUT / "cli.py", "demo", folder=folder))
+    return folder, shown.read_text()
 
 
 @pytest.fixture(scope="session")

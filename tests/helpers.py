@@ -7,6 +7,7 @@ import os
 import subprocess
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +15,20 @@ import pytest
 import torch
 from onnx import numpy_helper
 
-from fcnkit import FcnkitError, ModelSpec
+from fcnkit import FcnkitError, ModelSpec, SetupError
 from fcnkit.cli import main
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.models import FCN, Checkpoint
+from fcnkit.models.backbones import BACKBONES
+from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.runtime.engines.choose import require_engine
 from fcnkit.runtime.model_file import ModelFile
 
 CHECKOUT = Path(__file__).parent.parent
 CLASSES = ("background", "road", "car", "tree", "crack")
 GPU_ENGINES = [pytest.param(name, marks=pytest.mark.gpu) for name in ("trt", "cuda")]
+heavy = partial(pytest.param, marks=pytest.mark.heavy)
 
 
 def real_data(name):
@@ -55,7 +59,20 @@ def lively_checkpoint(architecture, seed=0):
     model = FCN(architecture, len(CLASSES))
     for skip in model.skips:
         skip.reset_parameters()
-    return Checkpoint(enlivened(model), ModelSpec(CLASSES))
+    enlivened(model)
+    if architecture.backbone not in ("resnet18", "vgg16"):
+        model.backbone = imagenet_backbone(architecture.backbone)
+    return Checkpoint(model, ModelSpec(CLASSES))
+
+
+def imagenet_backbone(name):
+    """With random weights, a deep network magnifies rounding as no trained one does."""
+    backbone = BACKBONES[name].build()
+    try:
+        load_imagenet_weights(backbone, name, None)
+    except SetupError as error:
+        pytest.skip(str(error))
+    return backbone.eval()
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ def engine(request, tiny):
         opened = SimulatedEngine(ModelFile.load(tiny), Gpu(0))
     else:
         skip_without(request.param)
-        opened = open_engine(tiny, request.param, EngineOptions())
+        opened = open_engine(tiny, request.param, EngineOptions(threads=2))
     with opened:
         yield opened
 

@@ -23,10 +23,9 @@ from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.voc import VOC_CLASSES
 from fcnkit.workflows.tiny_model import noise
 from tests import their_networks as theirs
-from tests.helpers import CHECKOUT, enlivened, fcnkit, run
+from tests.helpers import CHECKOUT, enlivened, fcnkit, heavy, imagenet_backbone, run
 
 SIZES = [(64, 64), (96, 160), (75, 50)]
-heavy = partial(pytest.param, marks=pytest.mark.heavy)
 
 
 def picture(size):
@@ -204,6 +203,13 @@ def test_from_a_function_to_int8_and_tensorrt(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     draw_shapes(tmp_path / "photos", {"train": 16}, Size(96, 128))
     network = made(getattr(theirs, name))
+    if name in ("deeplab", "lraspp"):
+        torch.manual_seed(0)
+        network = getattr(theirs, name)().eval()
+        network.backbone.load_state_dict(imagenet_backbone("mobilenetv3").features.state_dict())
+        for layer in network.classifier.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                torch.nn.init.kaiming_normal_(layer.weight)
     torch.save(network.state_dict(), "w.pt")
     built = ["--from", f"{theirs.__file__}:{name}"]
     fcnkit("export", "w.pt", *built, "--mean", "imagenet")

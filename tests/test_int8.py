@@ -19,6 +19,7 @@ from fcnkit.export import export
 from fcnkit.export.calibration import Observed, Samples, pieces
 from fcnkit.export.convert import Converter
 from fcnkit.export.passes import qdq
+from fcnkit.export.passes.int8 import Int8Plan
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.models import Checkpoint
 from fcnkit.runtime.engines.cpu import CpuEngine
@@ -76,7 +77,7 @@ def test_the_cpu_form_has_no_float_detour_or_layout_change(for_cpu, tmp_path):
 
 
 def test_layers_kept_in_float_stay_so(converter, data, tmp_path):
-    layers = converter.int8_layers()
+    layers = list(Int8Plan(converter._plain, "cpu").layers)
     for kept in (layers[:1], layers[3:5], layers[7:8]):
         model = converter.in_int8(photographs(data), "cpu", kept)
         assert optimised_operators(model, tmp_path).count("QLinearConv") == 20 - len(kept)

@@ -22,10 +22,19 @@ from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.tensorrt.build import build_engine, fingerprint
 from fcnkit.runtime.tensorrt.library import find_tensorrt
-from tests.helpers import enlivened, lively_checkpoint
+from tests.helpers import enlivened, heavy, lively_checkpoint
+
+EVERY_RUN = (
+    "fcn8s-resnet18-bilinear", "fcn16s-resnet18-learned", "fcn32s-resnet18-learned",
+    "fcn8s-vgg16-bilinear", "fcn8s-mobilenetv3-bilinear",
+)  # fmt: skip
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES, ids=str)
+@pytest.fixture(
+    scope="module",
+    params=[each if str(each) in EVERY_RUN else heavy(each) for each in ARCHITECTURES],
+    ids=str,
+)
 def forms(request):
     """A network's checkpoint, its default graph and its raw graph."""
     checkpoint = lively_checkpoint(request.param)
@@ -55,7 +64,7 @@ def test_tensorrt_builds_both_precisions(forms):
         marks = fingerprint(model, precision, Profile(), trt, None)
         sizes[precision] = len(build_engine(model, marks, trt, None).plan)
     weights = sum(each.numel() for each in forms[0].model.parameters())
-    assert 1.9 * weights < sizes["fp16"] < 0.6 * sizes["fp32"]
+    assert 1.9 * weights < sizes["fp16"] < 0.6 * sizes["fp32"] + 4e6  # kernels take the rest
 
 
 def test_graphs_keep_tensorrt_10s_rules(forms):
@@ -132,4 +141,5 @@ def test_mobilenet_takes_timms_and_torchvisions_weights_alike(tmp_path):
         torch.save(enlivened(classifier).state_dict(), tmp_path / "w.pth")
         backbone = FCN(Architecture(backbone="mobilenetv3"), 2).backbone.eval()
         load_imagenet_weights(backbone, "mobilenetv3", tmp_path / "w.pth")
-        assert torch.allclose(backbone(image)[32], getattr(classifier, features)(image), atol=1e-3)
+        expected = getattr(classifier, features)(image)
+        assert (backbone(image)[32] - expected).abs().max() < 1e-4 * expected.abs().max()

@@ -29,6 +29,7 @@ from fcnkit.train.winograd import winograd_convolutions
 from tests.helpers import (
     CHECKOUT,
     fcnkit,
+    heavy,
     lively_checkpoint,
     real_data,
     skip_with_a_gpu,
@@ -268,7 +269,7 @@ def test_two_processes_survive_a_kill_and_count_each_validation_image_once(
 
 
 @pytest.mark.usefixtures("any_answer_will_do")
-@pytest.mark.parametrize("name", ["labelme-export", "roboflow-export"])
+@pytest.mark.parametrize("name", ["labelme-export", heavy("roboflow-export")])
 def test_the_whole_chain_on_a_real_export(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = real_data(name)

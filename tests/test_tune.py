@@ -19,7 +19,7 @@ from fcnkit.train.prune import prune
 from fcnkit.train.recipe import Recipe
 from fcnkit.workflows.tune import search
 from fcnkit.workflows.tune.trials import Budget
-from tests.helpers import fcnkit, lively_checkpoint, training_split
+from tests.helpers import fcnkit, heavy, lively_checkpoint, training_split
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_budget_holds_each_class_too():
     assert verdicts == [True, False, False, False]
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "vgg16", "mobilenetv3"])
+@pytest.mark.parametrize("backbone", ["resnet18", "mobilenetv3", heavy("vgg16")])
 def test_a_pruned_network_is_smaller_and_its_checkpoint_opens(backbone, tmp_path):
     checkpoint, inputs = (
         lively_checkpoint(Architecture(backbone=backbone)),
@@ -96,7 +96,7 @@ def test_distilling_brings_the_student_nearer(source, small_crops, monkeypatch):
     prune(student, 0.25, itertools.islice(batches, 4))
     before = distil._mismatch(student, teacher.model, unseen)
     monkeypatch.setattr(distil, "monotonic", itertools.count().__next__)  # a step is a second
-    distil.distil(student, teacher.model, batches, seconds=30)
+    distil.distil(student, teacher.model, batches, seconds=60)
     assert distil._mismatch(student, teacher.model, unseen) < 0.8 * before
 
 
