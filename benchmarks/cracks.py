@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from benchmarks.weights import TRAINED
+from benchmarks import TRAINED
 from fcnkit.cli import main
 from fcnkit.runtime.image_files import save_image
 

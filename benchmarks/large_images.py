@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.weights import TRAINED
+from benchmarks import TRAINED
 from fcnkit import Segmenter
 from fcnkit.runtime.image_files import find_images, read_image
 from fcnkit.runtime.images import resize_image

@@ -6,7 +6,7 @@ import json
 from functools import partial
 from pathlib import Path
 
-from benchmarks.weights import TRAINED
+from benchmarks import TRAINED
 from fcnkit import Segmenter
 from fcnkit.data.finding import photographs
 from fcnkit.data.options import DataOptions

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import fcnkit
-from benchmarks.weights import TRAINED
+from benchmarks import TRAINED
 from fcnkit.measure.latency import race
 from fcnkit.runtime.image_files import find_images
 

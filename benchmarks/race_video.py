@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.weights import TRAINED
+from benchmarks import TRAINED
 from fcnkit import Segmenter
 from fcnkit.data.video import Format, Frame, video_writer
 from fcnkit.measure.latency import race

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.weights import TRAINED
+from benchmarks import TRAINED
 from fcnkit import InputError, Segmenter
 from fcnkit.measure.machine import peak_memory_mb
 from fcnkit.measure.parity import answer_from

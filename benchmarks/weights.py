@@ -1,14 +1,11 @@
 """The models that the races run."""
 
-from pathlib import Path
-
 import torch
 
+from benchmarks import TRAINED
 from fcnkit.models import FCN, Architecture, Checkpoint
 from fcnkit.runtime.spec import ModelSpec
 from fcnkit.runtime.voc import VOC_CLASSES
-
-TRAINED = Path(__file__).parent.parent / "trained"
 
 
 def checkpoint_for(architecture: Architecture) -> tuple[Checkpoint, str]:
