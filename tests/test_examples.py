@@ -60,12 +60,12 @@ def test_a_folder_on_ray(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.heavy
-def test_the_cpp_program(exported, tmp_path):
+def test_the_cpp_program(tiny, tmp_path):
     library = f"-DCMAKE_PREFIX_PATH={os.environ['ONNXRUNTIME_ROOT']}"
     run("cmake", "-S", EXAMPLES / "cpp", "-B", "build", library, folder=tmp_path)
     run("cmake", "--build", "build", folder=tmp_path)
     Image.fromarray(IMAGE).save(tmp_path / "a.ppm")
-    run(tmp_path / "build/segment", exported, "a.ppm", "a.pgm", folder=tmp_path)
-    expected = Segmenter(exported, "cpu")(IMAGE).mask
+    run(tmp_path / "build/segment", tiny, "a.ppm", "a.pgm", folder=tmp_path)
+    expected = Segmenter(tiny, "cpu")(IMAGE).mask
     assert len(np.unique(expected)) > 1
     assert np.mean(np.asarray(Image.open(tmp_path / "a.pgm")) == expected) > 0.999

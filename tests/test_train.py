@@ -172,8 +172,8 @@ def test_a_diverging_run_saves_nothing(shapes, tmp_path):
 
 def test_a_long_run_draws_its_backbone_back_and_resumes_while_settling(shapes, monkeypatch):
     skip_with_a_gpu()
-    monkeypatch.setattr("fcnkit.train.recipe.SAFE_EPOCHS", 0.5)
-    monkeypatch.setattr("fcnkit.train.recipe.SAFE_STEPS", 0)
+    monkeypatch.setattr("fcnkit.train.recipe.SAFE_PASSES", 0)
+    monkeypatch.setattr("fcnkit.train.recipe.SAFE_STEPS", 0.5)
     (shapes / "class_names.txt").unlink()
     split, recipe = training_split(shapes, classes="5"), Recipe(epochs=2, crop=Size(64, 64))
     whole, resumed = (

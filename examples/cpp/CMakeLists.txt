@@ -12,3 +12,6 @@ add_executable(segment segment.cpp)
 target_compile_features(segment PRIVATE cxx_std_17)
 target_include_directories(segment PRIVATE ${ORT_INCLUDE})
 target_link_libraries(segment PRIVATE ${ORT_LIBRARY})
+# conda-forge's build needs the newer C++ library that lies beside it.
+get_filename_component(ORT_FOLDER ${ORT_LIBRARY} DIRECTORY)
+target_link_directories(segment PRIVATE ${ORT_FOLDER})

@@ -23,7 +23,7 @@ class Batches:
 
     def __init__(self, split: Examples, spec: ModelSpec, recipe: Recipe, team: Team) -> None:
         self._crops, self._recipe, self._team = Crops(split, spec, recipe), recipe, team
-        self.rarity = self._crops.rarity
+        self.rarity, self.coverage = self._crops.rarity, self._crops.coverage
         present = split.class_pixels > 0
         scarcity = (present / np.sqrt(np.maximum(present.sum(axis=0), 1))).max(axis=1)
         scarcity = np.maximum(scarcity, 1 / np.sqrt(len(split)))

@@ -70,6 +70,8 @@ class Crops(Dataset[Batch]):
         self.rarity = 1 / np.sqrt(np.maximum(split.class_pixels.sum(axis=0), 1))
         self._appeal = self.rarity * (split.class_pixels > 0)
         self.count = crops_a_visit(split.sizes, spec.max_side, self._crop)
+        area = np.median([math.prod(size.shrunk(spec.max_side)) for size in split.sizes])
+        self.coverage = min(float(self.count * math.prod(self._crop) / area), 1)  # by one visit
 
     def __getitem__(self, visit: Visit) -> Batch:
         split, random = self._split, np.random.default_rng(visit.seed)

@@ -60,7 +60,7 @@ class Trainer:
         self._batches = Batches(split, self._spec, recipe, team)
         self._main_epochs = recipe.epochs_for(self._batches.crop_count * team.size)
         self.steps = steps = self._main_epochs * len(self._batches)
-        self._kept_share = recipe.kept_share(self._main_epochs, steps)
+        self._kept_share = recipe.kept_share(self._main_epochs * self._batches.coverage, steps)
         settling = SETTLING_EPOCHS if self._kept_share < 1 else 0
         self.epochs = self._main_epochs + settling
         self._start = copy.deepcopy(self._model.backbone) if settling else None

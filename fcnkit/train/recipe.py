@@ -18,7 +18,7 @@ from fcnkit.runtime.sizes import GRID, Size
 OPTIMIZERS = {"adamw": (3e-3, 0.01), "sgd": (0.01, 0.001)}
 GENTLE_RATE = 1 / 30  # of the learning rate, for layers that start out useful
 WARM_UP = 0.15  # of all steps
-SAFE_EPOCHS, SAFE_STEPS = 10, 400  # a run within either keeps all that its backbone learned
+SAFE_PASSES, SAFE_STEPS = 5, 400  # a run within either keeps all that its backbone learned
 SETTLING_EPOCHS = 3  # in which the head alone adapts to a backbone that has been drawn back
 CROP = Size(320, 320)
 # The default epochs are SCHEDULE / crops in an epoch ** 0.68, so more data gets more steps in all.
@@ -69,12 +69,15 @@ class Recipe:
         fitting = round((TAUGHT_SCHEDULE if self.unlabelled else SCHEDULE) / crops_an_epoch**0.68)
         return self.epochs or min(max(fitting, MIN_EPOCHS), MAX_EPOCHS)
 
-    def kept_share(self, epochs: int, steps: int) -> float:
+    def kept_share(self, passes: float, steps: int) -> float:
         """How much of its change the backbone keeps at the end. A long run on few images learns
-        them by heart, and weights part of the way back from there do better on new ones."""
+        them by heart, and weights part of the way back from there do better on new ones.
+
+        `passes` is how often the run sees each pixel.
+        """
         if not self.is_gentle or self.unlabelled:
             return 1
-        return min(math.sqrt(max(SAFE_EPOCHS / epochs, SAFE_STEPS / steps)), 1)
+        return min(math.sqrt(max(SAFE_PASSES / passes, SAFE_STEPS / steps)), 1)
 
     def crop_for(self, sizes: Sequence[Size], max_side: int | None) -> Size:
         usual = np.median([size.shrunk(max_side) for size in sizes], axis=0)
