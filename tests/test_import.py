@@ -126,7 +126,14 @@ def test_a_known_layout_gives_its_networks_masks(build, wrap, name, tmp_path):
     assert isinstance(network, theirs.Paper) or ModelFile.load(model).head
 
 
-@pytest.mark.parametrize("layout", ["fcn_resnet50", "paper-at-once"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "fcn_resnet50",
+        "paper-at-once",
+        *map(heavy, ["jetson-34", "fcn_resnet101", "paper-32s", "paper-16s", "paper-8s"]),
+    ],
+)
 def test_the_large_layouts_load_as_their_networks(layout, tmp_path):
     """Exporting them takes minutes, so it is among the heavy tests."""
     (build, wrap, name), image = (
@@ -134,7 +141,7 @@ def test_the_large_layouts_load_as_their_networks(layout, tmp_path):
         picture((32, 64)),
     )
     network = build().eval()
-    torch.save(wrap(network.state_dict()), tmp_path / name)
+    (save_file if "safe" in name else torch.save)(wrap(network.state_dict()), tmp_path / name)
     loaded = Checkpoint.load(tmp_path / name)
     expected = their_output(network, image, caffe if "paper" in layout else imagenet).numpy()
     found = numpy_scores(loaded.model, loaded.spec, image[None])
