@@ -61,6 +61,7 @@ def soak(path: Path, frames: int) -> bool:
             memory.append(psutil.Process().memory_info().rss / 1e6)
     growth = max(memory) / memory[0] - 1
     print(f"{frames} frames: {wrong} wrong; memory {memory[0]:.0f} MB after warm-up, +{growth:.1%}")
+    print("after each tenth:", *(f"{each:.0f}" for each in memory))
     print(f"threads and files: {before} before, {held()} after close()")
     return not parity.faults and not wrong and growth <= 0.05 and held() == before
 
