@@ -203,9 +203,9 @@ def test_a_model_that_predicts_one_class_is_no_success(shapes, tmp_path):
 def test_fine_tuning_on_other_classes_keeps_those_that_share_a_name(
     demo_checkpoint, shapes, tmp_path
 ):
-    (shapes / "class_names.txt").write_text("background\ndisc\nbox\ntriangle\nstar\n")
+    (shapes / "class_names.txt").write_text("background\ntriangle\nnew\ndisc\nother\n")
     arguments = ["train", shapes, "-o", tmp_path / "m.pt", "--init", demo_checkpoint, *QUICK]
-    fcnkit(*arguments, "--classes", "background,triangle,new,disc,other", "--lr", 1e-9)
+    fcnkit(*arguments, "--lr", 1e-9)
     old, new = (load_model(path) for path in (demo_checkpoint, tmp_path / "m.pt"))
     image = torch.randn(1, 3, 64, 64)
     assert torch.allclose(new(image)[:, [0, 1, 3]], old(image)[:, [0, 3, 1]], atol=1e-3)
