@@ -64,7 +64,9 @@ def test_tensorrt_builds_both_precisions(forms):
         marks = fingerprint(model, precision, Profile(), trt, None)
         sizes[precision] = len(build_engine(model, marks, trt, None).plan)
     weights = sum(each.numel() for each in forms[0].model.parameters())
-    assert 1.9 * weights < sizes["fp16"] < 0.6 * sizes["fp32"] + 4e6  # kernels take the rest
+    # In so small an engine as MobileNetV3's, the kernels take a real share.
+    kernels = 4e6 if forms[0].model.architecture.backbone == "mobilenetv3" else 0
+    assert 1.9 * weights < sizes["fp16"] < 0.6 * sizes["fp32"] + kernels
 
 
 def test_graphs_keep_tensorrt_10s_rules(forms):
