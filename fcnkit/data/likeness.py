@@ -46,8 +46,10 @@ def copies(first: Sequence[Floats], second: Sequence[Floats]) -> dict[int, int]:
     Lighting alone can make thumbnails correlate, so their detail must too.
     """
     found: dict[int, int] = {}
-    details = np.array([_detail(each).ravel() for each in second])
+    details = None  # most calls find no rival, and need none
     for row, rivals in alike(first, second, SAME):
+        if details is None:
+            details = np.array([_detail(each).ravel() for each in second])
         both_ways = np.stack([_detail(first[row]).ravel(), _detail(first[row][:, ::-1]).ravel()])
         likeness = (both_ways @ details[rivals].T).max(axis=0)
         if likeness.max() >= SAME_DETAIL:

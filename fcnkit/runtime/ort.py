@@ -38,7 +38,6 @@ class LoadableGraph:
         self,
         model: ModelProto,
         *,
-        inputs: Sequence[ValueInfoProto] | None = None,
         outputs: Sequence[ValueInfoProto] | None = None,
     ) -> None:
         arrays, stubs = {}, []
@@ -53,7 +52,7 @@ class LoadableGraph:
                 )
                 stub.external_data.add(key="location", value="memory")
                 stubs.append(stub)
-        part = assemble(model, model.graph.node, stubs, inputs=inputs, outputs=outputs)
+        part = assemble(model, model.graph.node, stubs, outputs=outputs)
         self._bytes = part.SerializeToString()
         self._arrays = {
             each.name: arrays[each.name] for each in part.graph.initializer if each.name in arrays

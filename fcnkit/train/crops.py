@@ -48,9 +48,8 @@ class _Window(NamedTuple):
     mirrored: bool
 
 
-def crops_a_visit(sizes: Sequence[Size], max_side: int | None, crop: Size) -> int:
+def _crops_a_visit(sizes: Sequence[Size], area: float, crop: Size) -> int:
     """A large image costs more to decode than a crop does to learn from, so it gives several."""
-    area = np.median([math.prod(size.shrunk(max_side)) for size in sizes])
     decoded = np.median([math.prod(size) for size in sizes])
     wanted = max(area / math.prod(crop) / 4, decoded / math.prod(crop) / 32)
     return int(np.clip(wanted, 1, MAX_CROPS_A_VISIT))
@@ -69,15 +68,16 @@ class Crops(Dataset[Batch]):
         )
         self.rarity = 1 / np.sqrt(np.maximum(split.class_pixels.sum(axis=0), 1))
         self._appeal = self.rarity * (split.class_pixels > 0)
-        self.count = crops_a_visit(split.sizes, spec.max_side, self._crop)
-        area = np.median([math.prod(size.shrunk(spec.max_side)) for size in split.sizes])
-        self.coverage = min(float(self.count * math.prod(self._crop) / area), 1)  # by one visit
+        area = float(np.median([math.prod(size.shrunk(spec.max_side)) for size in split.sizes]))
+        self.count = _crops_a_visit(split.sizes, area, self._crop)
+        self.coverage = min(self.count * math.prod(self._crop) / area, 1)  # by one visit
 
     def __getitem__(self, visit: Visit) -> Batch:
         split, random = self._split, np.random.default_rng(visit.seed)
         image, labels = split[visit.image]
-        is_taught = isinstance(split, Lessons) and split.probe
-        features = split.features(visit.image) if isinstance(split, Lessons) and is_taught else None
+        features = None
+        if isinstance(split, Lessons) and split.probe:
+            features = split.features(visit.image)
         windows = [
             self._window(labels, self._appeal[visit.image], random) for _ in range(self.count)
         ]

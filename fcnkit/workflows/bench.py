@@ -62,10 +62,11 @@ def bench(
 def _time_model(
     path: Path, engines: Sequence[str], options: EngineOptions, workload: Workload
 ) -> list[dict[str, Any]]:
-    fixed = None if is_checkpoint(path) else read_exported(path).spec.fixed_size
+    spec = None if is_checkpoint(path) else read_exported(path).spec
+    fixed = spec.fixed_size if spec else None
     workload = replace(workload, sizes=workload.sizes or [Size(*(fixed or USUAL_SIZE))])
     batches = _batches(path, workload)
-    if not is_checkpoint(path) and (max_side := read_exported(path).spec.max_side):
+    if spec and (max_side := spec.max_side):
         log.info("bench never shrinks, though this model runs at a longer side of %d", max_side)
     default_fits = workload.batch == 1 and all(map(Profile().takes, workload.sizes))
     if not default_fits and not is_engine_file(path):

@@ -32,6 +32,7 @@ _SHAPE_ONLY = (
     "Cast",
     "Clip",
     "Gather",
+    "Transpose",
 )
 _OTHER_SIZE = Size(192, 160)
 
@@ -165,6 +166,6 @@ def _scores_outputs(model: ModelProto, path: Path) -> list[str]:
 def _ends_in_probabilities(model: ModelProto, output: str) -> bool:
     makers = {name: node for node in model.graph.node for name in node.output}
     node = makers.get(output)
-    while node and node.op_type in (*_SHAPE_ONLY, "Transpose"):
+    while node and node.op_type in _SHAPE_ONLY:
         node = makers.get(node.input[0])
     return bool(node and node.op_type in ("Sigmoid", "Softmax", "HardSigmoid"))
