@@ -3,7 +3,6 @@
 Run as a module, it prints one entrant's peak memory, in a process that imports only what it needs.
 """
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -16,8 +15,6 @@ import numpy as np
 
 from fcnkit.measure.machine import peak_memory_mb
 from fcnkit.runtime.cores import usable_cores
-
-os.environ.setdefault("CI", "true")  # which turns off OpenVINO's and NNCF's telemetry
 
 Script = Callable[[np.ndarray], np.ndarray]
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

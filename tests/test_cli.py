@@ -12,7 +12,7 @@ import typer
 from PIL import Image
 
 from fcnkit import Segmenter
-from fcnkit.cli import app
+from fcnkit.cli import application
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import CHECKOUT, CLASSES, fcnkit, skip_with_a_gpu
 
@@ -41,6 +41,15 @@ def test_help_imports_nothing_heavy():
         "onnx",
         "numpy",
     }
+
+
+def test_onnx_runtime_is_kept_from_reporting_home(tiny, tmp_path):
+    """Its telemetry begins by storing an identifier for the device in the home folder."""
+    (home := tmp_path / "home").mkdir()
+    command = [sys.executable, CHECKOUT / "cli.py", "verify", tiny, "--engine", "cpu"]
+    kept = {name: value for name, value in os.environ.items() if name in ("PATH", "SYSTEMROOT")}
+    subprocess.run(command, env={**kept, "HOME": str(home)}, check=True, capture_output=True)
+    assert list(home.rglob("*")) == []
 
 
 def test_the_launcher_names_the_install_command():
@@ -223,6 +232,6 @@ def test_predict_never_replaces_true_masks(tiny, shapes):
 
 
 def test_every_commands_help_has_an_example_that_parses():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(application()).commands.items():
         (example,) = re.findall(rf"Example: fcnkit {name}(.*)", command.help)
         command.make_context(name, example.split())

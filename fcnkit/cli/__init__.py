@@ -9,6 +9,7 @@ import io
 import logging
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -16,27 +17,36 @@ import typer
 from fcnkit import CheckFailedError, FcnkitError, __version__
 from fcnkit.cli import check, data, make, run, train, tune
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(make.demo)
-app.command()(data.check)
-app.command()(train.train)
-app.command()(make.export)
-app.command()(make.build)
-app.command()(check.verify)
-app.command("eval")(check.evaluate)
-app.command()(run.bench)
-app.command()(run.predict)
-app.command()(tune.tune)
-app.command()(check.inspect)
-app.command()(check.doctor)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": make.demo,
+    "check": data.check,
+    "train": train.train,
+    "export": make.export,
+    "build": make.build,
+    "verify": check.verify,
+    "eval": check.evaluate,
+    "bench": run.bench,
+    "predict": run.predict,
+    "tune": tune.tune,
+    "inspect": check.inspect,
+    "doctor": check.doctor,
+}
 
 
-@app.callback(invoke_without_command=True)
+def application(arguments: Sequence[str] = ()) -> typer.Typer:
+    """With only the command that the arguments name, if any: Typer is slow to prepare each one."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback(invoke_without_command=True)(_root)
+    for name in COMMANDS.keys() & arguments[:1] or COMMANDS:
+        app.command(name)(COMMANDS[name])
+    return app
+
+
 def _root(
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
@@ -61,7 +71,7 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     log.addHandler(progress)
     try:
-        app(arguments, prog_name="fcnkit")
+        application(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="fcnkit")
     except FcnkitError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, CheckFailedError) else 2)

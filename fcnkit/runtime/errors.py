@@ -1,8 +1,12 @@
 """The errors that fcnkit raises, and the one way to import an optional package."""
 
+import os
 from collections.abc import Collection
 from importlib import import_module
 from typing import Any
+
+# Unless told not to before they are imported, these libraries report their use to their makers.
+TELEMETRY_SWITCHES = ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY")
 
 
 class FcnkitError(Exception):
@@ -31,6 +35,8 @@ def install_command(extra: str) -> str:
 
 def require(module: str, *, extra: str, purpose: str) -> Any:
     """Import an optional module, or say which extra brings it."""
+    for switch in TELEMETRY_SWITCHES:
+        os.environ.setdefault(switch, "1")
     try:
         return import_module(module)
     except (ImportError, OSError) as error:
