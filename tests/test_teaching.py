@@ -111,9 +111,8 @@ def test_the_teachers_features_follow_each_crop(data):
         def features(self, index):
             return torch.tensor(split[index][1] == np.arange(4)[:, None, None]).float()
 
-    batches = Batches(
-        Echo(split, Unlabelled(), probe=True), split.spec, Recipe(), Team(torch.device("cpu"))
-    )
+    lessons, recipe = Echo(split, Unlabelled(), probe=True), Recipe(unlabelled=data[1])
+    batches = Batches(lessons, split.spec, recipe, Team(torch.device("cpu")))
     for epoch in range(3):
         ((_, labels, hints),) = batches.epoch(epoch)
         centres = labels[:, 4::8, 4::8]

@@ -7,12 +7,15 @@ import pytest
 import torch
 from PIL import Image
 
+from fcnkit import Segmenter
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.convert import Converter
 from fcnkit.export.passes.int8 import Int8Plan
 from fcnkit.export.sources.module import ModuleSource
+from fcnkit.measure.accuracy import Scores
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint
+from fcnkit.models.engine import TorchEngine
 from fcnkit.runtime.sizes import Size
 from fcnkit.train import distil
 from fcnkit.train.prune import prune
@@ -91,13 +94,32 @@ def test_pruning_a_redundant_channel_changes_nothing():
 def test_distilling_brings_the_student_nearer(source, small_crops, monkeypatch):
     teacher, split = Checkpoint.load(source[0]), training_split(source[1])
     torch.manual_seed(0)
-    batches = distil.endless_inputs(split, teacher.spec, torch.device("cpu"))
-    student, unseen = copy.deepcopy(teacher.model), next(batches)
-    prune(student, 0.25, itertools.islice(batches, 4))
-    before = distil._mismatch(student, teacher.model, unseen)
+    crops = distil.BlendedCrops(split, teacher.spec, torch.device("cpu"))
+    student, (unseen, _) = copy.deepcopy(teacher.model), next(crops)
+    prune(student, 0.25, [next(crops)[0] for _ in range(4)])
+    mismatch = distil._Mismatch(teacher.model)
+    before = mismatch(*student.backbone_and_scores(unseen), unseen)
     monkeypatch.setattr(distil, "monotonic", itertools.count().__next__)  # a step is a second
-    distil.distil(student, teacher.model, batches, seconds=60)
-    assert distil._mismatch(student, teacher.model, unseen) < 0.8 * before
+    distil.distil(student, teacher.model, crops, seconds=60)
+    assert mismatch(*student.backbone_and_scores(unseen), unseen) < 0.8 * before
+
+
+def test_distilling_learns_from_the_masks_what_the_teacher_misses(source, small_crops, monkeypatch):
+    teacher, split = Checkpoint.load(source[0]), training_split(source[1])
+    torch.manual_seed(0)
+    crops = distil.BlendedCrops(split, teacher.spec, torch.device("cpu"))
+    teacher.model.score[-1].bias.data[1] -= 4
+    student = copy.deepcopy(teacher.model)
+    monkeypatch.setattr(distil, "monotonic", itertools.count().__next__)
+    distil.distil(student, teacher.model, crops, seconds=30)
+    before, after = (
+        Scores.over(
+            Segmenter(TorchEngine(each, teacher.spec)), split.part(slice(24))
+        ).confusion.iou[1]
+        for each in (teacher.model, student)
+    )
+    print(before, after)
+    assert after > before + 0.02
 
 
 def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, monkeypatch):

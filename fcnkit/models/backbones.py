@@ -5,7 +5,7 @@ Parameters keep torchvision's names, so that its weight files load as they are.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torchvision
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ class Backbone(nn.Module):
     channels: dict[int, int]  # by stride
     hidden_width: int | None = None  # of a 1x1 layer before the stride-32 scores
 
-    def early_layers(self) -> list[nn.Module]:
-        """Those up to stride 4: edges and textures, which ImageNet has taught well enough."""
+    def up_to(self, stride: int) -> nn.ModuleList:
+        """The layers that make the features at stride 4, 8 or 16."""
         raise NotImplementedError
 
     def renamed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -37,8 +37,9 @@ class ResNet(Backbone):
         self.layer3, self.layer4 = net.layer3, net.layer4
         self.channels = {stride: net.fc.in_features * stride // 32 for stride in (8, 16, 32)}
 
-    def early_layers(self) -> list[nn.Module]:
-        return [self.conv1, self.bn1, self.layer1]
+    def up_to(self, stride: int) -> nn.ModuleList:
+        stages = {4: self.layer1, 8: self.layer2, 16: self.layer3}
+        return nn.ModuleList([self.conv1, self.bn1, *(stages[s] for s in stages if s <= stride)])
 
     def forward(self, image: Tensor) -> Features:
         stem = self.maxpool(self.relu(self.bn1(self.conv1(image))))
@@ -49,19 +50,20 @@ class ResNet(Backbone):
 
 class _Chain(Backbone):
     features: nn.Sequential
-    ends: tuple[int, int, int]  # how many of the layers lie at or before strides 4, 8 and 16
+    ends: ClassVar[dict[int, int]]  # how many of the layers lie at or before each stride
 
-    def early_layers(self) -> list[nn.Module]:
-        return list(self.features)[: self.ends[0]]
+    def up_to(self, stride: int) -> nn.ModuleList:
+        return nn.ModuleList(list(self.features)[: self.ends[stride]])
 
     def forward(self, image: Tensor) -> Features:
-        at8 = self.features[: self.ends[1]](image)
-        at16 = self.features[self.ends[1] : self.ends[2]](at8)
-        return {8: at8, 16: at16, 32: self.features[self.ends[2] :](at16)}
+        at8 = self.features[: self.ends[8]](image)
+        at16 = self.features[self.ends[8] : self.ends[16]](at8)
+        return {8: at8, 16: at16, 32: self.features[self.ends[16] :](at16)}
 
 
 class VGG16(_Chain):
-    hidden_width, ends = 4096, (10, 17, 24)
+    hidden_width = 4096
+    ends: ClassVar = {4: 10, 8: 17, 16: 24}
 
     def __init__(self) -> None:
         super().__init__()
@@ -77,7 +79,7 @@ class VGG16(_Chain):
 class MobileNetV3(_Chain):
     """The large one, with timm's BatchNorm settings, which its hub weights were trained with."""
 
-    ends = (4, 7, 13)
+    ends: ClassVar = {4: 4, 8: 7, 16: 13}
     _TORCHVISION_EPS = 1e-3
     _TIMM_ORDER = ("conv_pw", "conv_dw", "conv", "conv_reduce", "conv_expand", "conv_pwl")
 

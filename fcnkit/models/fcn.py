@@ -64,7 +64,10 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.upsample(self.backbone_and_scores(image)[1])
+        return self.upsampled(self.backbone_and_scores(image)[1], image)
+
+    def upsampled(self, scores: Tensor, image: Tensor) -> Tensor:
+        return self.upsample(scores)
 
     def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
         """The backbone's features, and the scores before their last upsampling."""

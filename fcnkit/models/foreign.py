@@ -63,9 +63,8 @@ class PaperFCN(Network):
         layers = (layer for name, layer in self.named_children() if name.startswith("score_"))
         return [layer for layer in layers if isinstance(layer, nn.Conv2d)]
 
-    def forward(self, image: Tensor) -> Tensor:
-        scores = self.get_submodule(self._end)(self.backbone_and_scores(image)[1])
-        return _cropped(scores, self._crop, image)
+    def upsampled(self, scores: Tensor, image: Tensor) -> Tensor:
+        return _cropped(self.get_submodule(self._end)(scores), self._crop, image)
 
     def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
         pools, hidden = {}, image

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from fcnkit.runtime.spec import ModelSpec
-from fcnkit.train.crops import HINT_STRIDE, Batch, Crops, Examples, Visit
+from fcnkit.train.crops import Batch, Crops, Examples, Visit
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.team import Team
 
@@ -59,11 +58,11 @@ class Batches:
                 pool.append(crop)
             taken = [pool.pop(random.integers(len(pool))) for _ in range(size)]
             batch = Batch(*map(torch.stack, zip(*taken, strict=True)))
-            yield self._pasted(batch, random) if self._recipe.augment else batch
+            yield self._pasted(batch, random) if self._recipe.pastes else batch
 
     def _pasted(self, batch: Batch, random: np.random.Generator) -> Batch:
         """A network that sees each object in one scene only learns the scene."""
-        rarity, (crops, labels, hints) = self._crops.rarity, batch
+        rarity, (crops, labels, _) = self._crops.rarity, batch
         others = Batch(*(part.roll(1, 0) for part in batch))
         for row in np.flatnonzero(random.random(len(crops)) < PASTING):
             counts = others.labels[row].flatten().bincount(minlength=256)[: len(rarity)].numpy()
@@ -72,7 +71,4 @@ class Batches:
                 region = others.labels[row] == random.choice(len(appeal), p=appeal / appeal.sum())
                 crops[row] = torch.where(region[..., None], others.crops[row], crops[row])
                 labels[row] = torch.where(region, others.labels[row], labels[row])
-                hints[row].lerp_(
-                    others.hints[row], functional.avg_pool2d(region[None].float(), HINT_STRIDE)
-                )
         return batch

@@ -20,7 +20,6 @@ from fcnkit.runtime.voc import VOID
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.teaching.lessons import Lessons
 
-SCALES = (0.6, 1.5)
 SEEKING = 0.5  # the share of crops that are placed on a class, the rarer the likelier
 MAX_CROPS_A_VISIT = 8
 
@@ -92,7 +91,7 @@ class Crops(Dataset[Batch]):
     def _window(self, labels: Pixels, appeal: np.ndarray, random: np.random.Generator) -> _Window:
         size, augment = np.array(labels.shape), self._recipe.augment
         scale = max(Size(*labels.shape).shrunk(self._max_side)) / size.max()
-        scale *= math.exp(random.uniform(*np.log(SCALES))) if augment else 1
+        scale *= math.exp(random.uniform(*np.log(self._recipe.scales))) if augment else 1
         extent = np.minimum(np.round(np.divide(self._crop, scale)), size).astype(int)
         corner = random.integers(size - extent + 1)
         if augment and appeal.any() and random.random() < SEEKING:

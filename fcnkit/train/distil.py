@@ -1,49 +1,59 @@
 """Teaching a pruned network to give the original's answers again."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 from time import monotonic
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
 from fcnkit.models import Network
+from fcnkit.models.backbones import Features
 from fcnkit.models.reference import standardise
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
+from fcnkit.runtime.voc import VOID
 from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Examples
+from fcnkit.train.objective import Objective, divergence
 from fcnkit.train.recipe import Recipe, one_cycle
 from fcnkit.train.team import Team
 
 RECIPE = Recipe(batch_size=8, crop=Size(256, 256))
 LEARNING_RATE = 1e-4
-TEMPERATURE = 2.0
+FAINT_BLEND = 0.1  # with more of another crop in it, a crop has no true mask
 
 
-def endless_inputs(split: Examples, spec: ModelSpec, device: torch.device) -> Iterator[Tensor]:
-    """Batches of augmented crops, half of them blended with another: no labels are needed, and
-    a few hundred images alone would soon be learned by heart."""
-    batches = Batches(
-        split, spec, replace(RECIPE, seed=int(torch.randint(1 << 31, ()))), Team(device)
-    )
-    for epoch in itertools.count():
-        for crops, *_ in batches.epoch(epoch):
-            inputs = standardise(crops.to(device).permute(0, 3, 1, 2), spec)
-            blend = (torch.rand(len(inputs), 1, 1, 1, device=device) - 0.5).clamp(min=0)
-            yield inputs.lerp(inputs.roll(1, 0), blend).contiguous(
-                memory_format=torch.channels_last
-            )
+class BlendedCrops:
+    """Endless batches of inputs and labels. Half of the crops are blended with another, since a few
+    hundred images alone would soon be learned by heart."""
+
+    def __init__(self, split: Examples, spec: ModelSpec, device: torch.device) -> None:
+        recipe = replace(RECIPE, seed=int(torch.randint(1 << 31, ())))
+        batches = Batches(split, spec, recipe, Team(device))
+        self.rarity, self._spec, self._device = batches.rarity, spec, device
+        self._batches = itertools.chain.from_iterable(map(batches.epoch, itertools.count()))
+
+    def __iter__(self) -> "BlendedCrops":
+        return self
+
+    def __next__(self) -> tuple[Tensor, Tensor]:
+        crops, labels, _ = (part.to(self._device) for part in next(self._batches))
+        inputs = standardise(crops.permute(0, 3, 1, 2), self._spec)
+        blend = (torch.rand(len(inputs), 1, 1, 1, device=self._device) - 0.5).clamp(min=0)
+        inputs = inputs.lerp(inputs.roll(1, 0), blend).contiguous(memory_format=torch.channels_last)
+        return inputs, labels.masked_fill(blend[:, 0] > FAINT_BLEND, VOID)
 
 
-def distil(student: Network, teacher: Network, batches: Iterator[Tensor], seconds: float) -> None:
-    """Match the teacher's scores and features for that long. BatchNorm keeps its statistics."""
-    for model in (student, teacher):
-        model.eval().to(memory_format=torch.channels_last)
+def distil(student: Network, teacher: Network, crops: BlendedCrops, seconds: float) -> None:
+    """For that long, match the teacher's scores and features, and the true masks: the teacher alone
+    would pass on its neglect of small classes in shrunk images. BatchNorm keeps its statistics."""
+    objective = Objective(student, _Mismatch(teacher), overlap=True).eval()
+    objective.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    objective.lean_to_rare_classes(crops.rarity)
     device = next(student.parameters()).device
     dtype = fastest_dtype(device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
@@ -53,8 +63,9 @@ def distil(student: Network, teacher: Network, batches: Iterator[Tensor], second
         while (spent := monotonic() - began) < seconds:
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * one_cycle(spent / seconds)
             optimiser.zero_grad()
-            with fastest_arithmetic(student, teacher):
-                loss = _mismatch(student, teacher, next(batches))
+            inputs, labels = next(crops)
+            with fastest_arithmetic(objective):
+                loss, *_ = objective(inputs, labels, inputs)
             scaler.scale(loss).backward()
             scaler.step(optimiser)
             scaler.update()
@@ -62,17 +73,17 @@ def distil(student: Network, teacher: Network, batches: Iterator[Tensor], second
     student.zero_grad()
 
 
-def _mismatch(student: Network, teacher: Network, inputs: Tensor) -> Tensor:
-    with torch.no_grad():
-        wanted_features, wanted_scores = teacher.backbone_and_scores(inputs)
-    features, scores = student.backbone_and_scores(inputs)
-    wanted, given = (
-        (each.float() / TEMPERATURE).log_softmax(1) for each in (wanted_scores, scores)
-    )
-    divergence = functional.kl_div(given, wanted, reduction="none", log_target=True).sum(1).mean()
-    loss = TEMPERATURE**2 * divergence
-    for stride, target in wanted_features.items():
-        if features[stride].shape == target.shape:  # VGG's may have been pruned
-            error = functional.mse_loss(features[stride].float(), target.float())
-            loss = loss + error / (target.float().square().mean() + 1e-12)
-    return loss
+class _Mismatch(nn.Module):
+    def __init__(self, teacher: Network) -> None:
+        super().__init__()
+        self.teacher = teacher
+
+    def forward(self, features: Features, scores: Tensor, inputs: Tensor) -> Tensor:
+        with torch.no_grad():
+            wanted_features, wanted_scores = self.teacher.backbone_and_scores(inputs)
+        loss = divergence(scores, wanted_scores).mean()
+        for stride, target in wanted_features.items():
+            if features[stride].shape == target.shape:  # VGG's may have been pruned
+                error = functional.mse_loss(features[stride].float(), target.float())
+                loss = loss + error / (target.float().square().mean() + 1e-12)
+        return loss

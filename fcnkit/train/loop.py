@@ -20,14 +20,12 @@ from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Batch, Examples
 from fcnkit.train.objective import Objective
-from fcnkit.train.recipe import SETTLING_EPOCHS, Recipe
+from fcnkit.train.recipe import Recipe
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.train.teaching.mimic import Mimic
 from fcnkit.train.team import Team
 
 AVERAGED_SHARE = 0.1  # the weights' moving average looks back over about so much of the run
-# The settling head leans to rare classes: IoU is highest with a threshold under one half.
-RARITY_POWER, MAX_CLASS_WEIGHT = 0.3, 2.0
 
 
 class DivergedError(CheckFailedError):
@@ -55,13 +53,13 @@ class Trainer:
         mimic = Mimic(self._model, probe) if probe else None
         self._objective = Objective(self._model, mimic, overlap=not recipe.is_classic)
         self._objective.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        for layer in self._model.backbone.early_layers() if recipe.is_gentle else ():
-            layer.requires_grad_(False)
+        if recipe.is_gentle:
+            self._model.backbone.up_to(recipe.fixed_stride).requires_grad_(False)
         self._batches = Batches(split, self._spec, recipe, team)
         self._main_epochs = recipe.epochs_for(self._batches.crop_count * team.size)
         self.steps = steps = self._main_epochs * len(self._batches)
         self._kept_share = recipe.kept_share(self._main_epochs * self._batches.coverage, steps)
-        settling = SETTLING_EPOCHS if self._kept_share < 1 else 0
+        settling = recipe.settling_epochs if self._kept_share < 1 else 0
         self.epochs = self._main_epochs + settling
         self._start = copy.deepcopy(self._model.backbone) if settling else None
         self._optimiser, self._schedule = recipe.optimiser(
@@ -128,10 +126,8 @@ class Trainer:
                 weight.detach().lerp_(first.detach(), 1 - self._kept_share)
         self._model.backbone.requires_grad_(False)
         self._average.multi_avg_fn, self._start = get_ema_multi_avg_fn(0), None
-        weights = torch.tensor(self._batches.rarity / self._batches.rarity.min()).float()
-        self._objective.class_weights = (
-            weights.pow(RARITY_POWER).clamp(max=MAX_CLASS_WEIGHT).to(self._team.device)
-        )
+        self._objective.stop_mimicking()
+        self._objective.lean_to_rare_classes(self._batches.rarity)
         self._share_objective()
 
     def _parts(self) -> dict[str, Any]:

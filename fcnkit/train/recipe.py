@@ -19,7 +19,6 @@ OPTIMIZERS = {"adamw": (3e-3, 0.01), "sgd": (0.01, 0.001)}
 GENTLE_RATE = 1 / 30  # of the learning rate, for layers that start out useful
 WARM_UP = 0.15  # of all steps
 SAFE_PASSES, SAFE_STEPS = 5, 400  # a run within either keeps all that its backbone learned
-SETTLING_EPOCHS = 3  # in which the head alone adapts to a backbone that has been drawn back
 CROP = Size(320, 320)
 # The default epochs are SCHEDULE / crops in an epoch ** 0.68, so more data gets more steps in all.
 SCHEDULE, TAUGHT_SCHEDULE, MIN_EPOCHS, MAX_EPOCHS = 1100, 2800, 12, 100
@@ -65,6 +64,25 @@ class Recipe:
         """Whether to keep the early layers, and BatchNorm's statistics, as they came."""
         return self.pretrained and not self.is_classic
 
+    @property
+    def fixed_stride(self) -> int:
+        """A gentle run leaves the layers up to this stride as ImageNet taught them."""
+        return 8 if self.unlabelled else 4
+
+    @property
+    def scales(self) -> tuple[float, float]:
+        return (0.75, 1.33) if self.unlabelled else (0.6, 1.5)
+
+    @property
+    def pastes(self) -> bool:
+        """Not with a teacher, whose features describe each object in its own scene."""
+        return self.augment and not self.unlabelled
+
+    @property
+    def settling_epochs(self) -> int:
+        """In which the head alone adapts to a backbone that has been drawn back."""
+        return 1 if self.unlabelled else 3
+
     def epochs_for(self, crops_an_epoch: int) -> int:
         fitting = round((TAUGHT_SCHEDULE if self.unlabelled else SCHEDULE) / crops_an_epoch**0.68)
         return self.epochs or min(max(fitting, MIN_EPOCHS), MAX_EPOCHS)
@@ -75,7 +93,7 @@ class Recipe:
 
         `passes` is how often the run sees each pixel.
         """
-        if not self.is_gentle or self.unlabelled:
+        if not self.is_gentle:
             return 1
         return min(math.sqrt(max(SAFE_PASSES / passes, SAFE_STEPS / steps)), 1)
 
@@ -101,9 +119,11 @@ class Recipe:
         from_scratch = not self.pretrained and has_batch_norm
         upsamplers = [*model.doublings.parameters(), *model.upsample.parameters()]
         scorers = [*model.score.parameters(), *model.skips.parameters()]
-        gentle = GENTLE_RATE * (2 if mimic else 1)  # a teacher keeps it from overfitting
+        slower = list(model.backbone.up_to(16).parameters()) if mimic and self.is_gentle else []
+        others = [each for each in model.backbone.parameters() if each not in set(slower)]
         groups = [
-            (list(model.backbone.parameters()), 1 / 3 if from_scratch else gentle),
+            (slower, GENTLE_RATE / 2),
+            (others, 1 / 3 if from_scratch else GENTLE_RATE),
             (list(mimic.parameters()) if mimic else [], 1 / 3),
             (upsamplers, GENTLE_RATE),
             (scorers, min(512 / model.backbone.channels[32], 1 if has_batch_norm else 0.1)),

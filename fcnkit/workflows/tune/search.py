@@ -21,7 +21,7 @@ from fcnkit.runtime.errors import FcnkitError
 from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.sizes import GRID
-from fcnkit.train.distil import distil, endless_inputs
+from fcnkit.train.distil import BlendedCrops, distil
 from fcnkit.train.prune import prune
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.workflows.tune.trials import Judge, Settings, Trial
@@ -102,10 +102,10 @@ class Search:
         device, end = best_device(self._options.device), time.monotonic() + seconds
         student, teacher = (copy.deepcopy(each).to(device) for each in (network, teacher))
         spec = replace(self._original.spec, max_side=self.best.model.spec.max_side)
-        batches = endless_inputs(self._training, spec, device)
+        crops = BlendedCrops(self._training, spec, device)
         if keep < 1:
-            prune(student, keep, itertools.islice(batches, PRUNING_BATCHES))
-        distil(student, teacher, batches, end - time.monotonic())
+            prune(student, keep, (inputs for inputs, _ in itertools.islice(crops, PRUNING_BATCHES)))
+        distil(student, teacher, crops, end - time.monotonic())
         return student.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
     def _explore(self, network: Network, converter: Converter, pruned: float) -> bool:
