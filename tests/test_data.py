@@ -236,6 +236,8 @@ def test_one_long_scene_is_cut_in_time(tmp_path):
     splits = read_dataset(data, ["train", "val"]).splits
     assert names_in(splits["val"]) == {f"frame{frame}" for frame in range(32, 40)}
     assert "frame31" not in names_in(splits["train"])
+    later = read_dataset(data, ["train", "val"], splits["train"].spec).splits  # as `tune` does
+    assert later["train"].pairs == splits["train"].pairs
 
 
 def test_eval_finds_the_made_split_again_though_the_data_has_moved_and_grown(tmp_path):

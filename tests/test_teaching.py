@@ -1,5 +1,6 @@
 """`train --unlabelled`, with a tiny untrained DINOv2: colour tells the drawn classes apart."""
 
+import copy
 import shutil
 
 import numpy as np
@@ -12,15 +13,17 @@ from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
-from fcnkit.models import load_model
+from fcnkit.models import FCN, Architecture, Checkpoint, load_model
 from fcnkit.models.weights import weights_hash
 from fcnkit.runtime.sizes import Size
 from fcnkit.train import resume
 from fcnkit.train.batches import Batches
+from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
+from fcnkit.train.teaching import lessons, mimic
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.train.team import Team
-from tests.helpers import fcnkit, skip_with_a_gpu, write_video
+from tests.helpers import enlivened, fcnkit, skip_with_a_gpu, write_video
 
 
 def tiny_teacher(folder, scale=1):
@@ -111,10 +114,50 @@ def test_the_teachers_features_follow_each_crop(data):
         def features(self, index):
             return torch.tensor(split[index][1] == np.arange(4)[:, None, None]).float()
 
-    lessons, recipe = Echo(split, Unlabelled(), probe=True), Recipe(unlabelled=data[1])
-    batches = Batches(lessons, split.spec, recipe, Team(torch.device("cpu")))
+    echo, recipe = Echo(split, Unlabelled(), probe=True), Recipe(unlabelled=data[1])
+    batches = Batches(echo, split.spec, recipe, Team(torch.device("cpu")))
     for epoch in range(3):
         ((_, labels, hints),) = batches.epoch(epoch)
         centres = labels[:, 4::8, 4::8]
         assert (hints[:, :-1].argmax(dim=1) == centres)[centres != 255].float().mean() > 0.96
-        assert hints[:, -1][centres == 0].mean() > 0.96
+        assert torch.equal(hints[:, -1] == 0, centres == 255)
+
+
+def test_the_student_follows_the_teacher_then_settles_and_resumes(data, tmp_path, monkeypatch):
+    skip_with_a_gpu()
+    monkeypatch.setattr("fcnkit.train.recipe.SAFE_PASSES", 0)
+    monkeypatch.setattr("fcnkit.train.recipe.SAFE_STEPS", 1)
+    monkeypatch.setattr(lessons, "_require_a_lead", lambda *_: None)
+    dataset, team = read_dataset(DataOptions(data[0]), ["train", "val"]), Team(torch.device("cpu"))
+    start = Checkpoint(enlivened(FCN(Architecture(), 4)), dataset.spec)
+    taught = lessons.prepare_lessons(dataset, data[1], tiny_teacher(tmp_path / "t"), start, team)
+    recipe = Recipe(epochs=4, unlabelled=data[1])
+    whole, resumed = (Trainer(copy.deepcopy(start), taught, recipe, team) for _ in range(2))
+    losses = [whole.run_epoch(number).loss for number in range(1, 5)]
+    resumed.restore(copy.deepcopy(whole.state()))
+    settling = [each.run_epoch(5).loss for each in (whole, resumed)]
+    assert losses[-1] < losses[0] - mimic.FEATURE_WEIGHT / 10  # more than the masks' whole loss
+    assert settling[0] < losses[-1] / 2  # the mimic has stopped
+    assert weights_hash(resumed.result) == weights_hash(whole.result)
+    for stride, is_fixed in ((8, True), (16, False)):
+        hashes = {weights_hash(each.backbone.up_to(stride)) for each in (start.fcn, whole.result)}
+        assert (len(hashes) == 1) == is_fixed
+
+
+def test_test_images_and_the_frames_around_a_held_out_one_are_left_out(data):
+    draw_shapes(data[0], {"test": 1}, Size(64, 96), seed=2)
+    shutil.copy(data[0] / "JPEGImages/test000.jpg", data[1] / "a.jpg")
+    scene = np.array(Image.open(data[0] / "JPEGImages/val000.jpg"))
+    for number, shift in enumerate((-6, 0, 6)):
+        Image.fromarray(np.roll(scene, shift, axis=1)).save(data[1] / f"pan{number}.png")
+    found = gather_unlabelled(data[1], read_dataset(DataOptions(data[0]), ["train", "val"]))
+    assert [path.stem for path in found.paths] == [f"frame00{number}" for number in range(6)]
+
+
+def test_large_frames_are_shrunk_to_the_labelled_images_size(data, tmp_path):
+    draw_shapes(tmp_path / "large", {"frame": 1}, Size(270, 480), seed=3)
+    dataset = read_dataset(DataOptions(data[0]), ["train", "val"])
+    found = gather_unlabelled(tmp_path / "large/JPEGImages", dataset)
+    image, mask = Lessons(dataset.splits["train"], found)[-1]
+    assert image.shape[:2] == mask.shape == (54, 96)
+    assert "1 shrunk" in str(found)

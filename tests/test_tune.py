@@ -8,7 +8,10 @@ import torch
 from PIL import Image
 
 from fcnkit import Segmenter
+from fcnkit.data.dataset import read_dataset
+from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
+from fcnkit.data.unlabelled import Unlabelled
 from fcnkit.export.convert import Converter
 from fcnkit.export.passes.int8 import Int8Plan
 from fcnkit.export.sources.module import ModuleSource
@@ -18,8 +21,11 @@ from fcnkit.models import Architecture, Checkpoint
 from fcnkit.models.engine import TorchEngine
 from fcnkit.runtime.sizes import Size
 from fcnkit.train import distil
+from fcnkit.train.batches import Batches
 from fcnkit.train.prune import prune
 from fcnkit.train.recipe import Recipe
+from fcnkit.train.teaching.lessons import Lessons
+from fcnkit.train.team import Team
 from fcnkit.workflows.tune import search
 from fcnkit.workflows.tune.trials import Budget
 from tests.helpers import fcnkit, heavy, lively_checkpoint, training_split
@@ -27,7 +33,8 @@ from tests.helpers import fcnkit, heavy, lively_checkpoint, training_split
 
 @pytest.fixture
 def small_crops(monkeypatch):
-    monkeypatch.setattr(distil, "RECIPE", Recipe(batch_size=4, crop=Size(64, 96)))
+    monkeypatch.setattr(distil, "BATCH_SIZE", 4)
+    monkeypatch.setattr(distil, "LARGEST_CROP", Size(64, 96))
     monkeypatch.setattr(search, "PRUNING_BATCHES", 8)
 
 
@@ -118,19 +125,26 @@ def test_distilling_learns_from_the_masks_what_the_teacher_misses(source, small_
         ).confusion.iou[1]
         for each in (teacher.model, student)
     )
-    print(before, after)
     assert after > before + 0.02
 
 
 def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, monkeypatch):
     monkeypatch.setattr(search, "PRUNING_STAGES", 1)
-    monkeypatch.setattr(search, "distil", lambda *arguments: distil.distil(*arguments[:3], 2))
+    void_crops = []
+
+    def distil_briefly(student, teacher, crops, _):
+        distil.distil(student, teacher, crops, 2)
+        void_crops.extend(bool((mask == 255).all()) for _ in range(25) for mask in next(crops)[1])
+
+    monkeypatch.setattr(search, "distil", distil_briefly)
+    monkeypatch.setattr(distil, "FAINT_BLEND", 1)  # so that only unlabelled crops are void
     # Latency decides nothing here: each trial that fits replaces the last.
     monkeypatch.setattr(search, "WORTHWHILE", np.inf)
-    draw_shapes(tmp_path / "more", {"frame": 3}, Size(128, 192), seed=7)
+    draw_shapes(tmp_path / "more", {"frame": 30}, Size(128, 192), seed=7)
     options = ["--max-drop", 10, "--engine", "cpu", "--unlabelled", tmp_path / "more/JPEGImages"]
     done = fcnkit("tune", *source, *options, "--json")
-    assert "3 unlabelled images" in done.err
+    assert "unlabelled images" in done.err
+    assert any(void_crops)
     report = done.json
     model, weights, plot = (tmp_path / f"fcn8s.tuned.{end}" for end in ("onnx", "pt", "png"))
     chosen = report["chosen"]
@@ -145,6 +159,29 @@ def test_with_nothing_faster_it_writes_the_plain_export(source, tmp_path):
     assert "plain export" in fcnkit("tune", *source, "--minutes", 0).out
     assert fcnkit("inspect", tmp_path / "fcn8s.tuned.onnx", "--json").json["precision"] == "fp32"
     assert "also an input" in fcnkit("tune", *source, "-o", tmp_path / "fcn8s.onnx", status=2).err
+
+
+def test_running_out_of_memory_keeps_the_best_so_far(source, tmp_path, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(search.Search, "_explore", fail)
+    assert "stopped early (CUDA out of memory)" in fcnkit("tune", *source).err
+    assert (tmp_path / "fcn8s.tuned.onnx").exists()
+
+
+def test_small_images_are_distilled_in_small_crops_and_unlabelled_ones_in_their_share(
+    shapes, tmp_path
+):
+    dataset = read_dataset(DataOptions(shapes), ["train", "val"])
+    draw_shapes(tmp_path / "more", {"frame": 60}, Size(70, 90), seed=7)
+    paths = sorted((tmp_path / "more/JPEGImages").iterdir())
+    lessons = Lessons(dataset.splits["train"], Unlabelled(paths, [Size(70, 90)] * 60))
+    inputs, _ = next(distil.BlendedCrops(lessons, dataset.spec, torch.device("cpu")))
+    assert inputs.shape[2:] == (96, 96)
+    batches = Batches(lessons, dataset.spec, Recipe(batch_size=1), Team(torch.device("cpu")))
+    void = [bool((batch.labels == 255).all()) for batch in batches.epoch(1)]
+    assert np.mean(void) == pytest.approx(2 / 3, abs=0.02)
 
 
 def test_the_most_sensitive_layer_is_found(source):

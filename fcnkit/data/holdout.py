@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,15 +41,16 @@ def held_out_before(pool: Sequence[Facts], marks: Collection[str]) -> Holdout | 
         changes = (each ^ int(mark[8:], 16) for each in looks[mark[:8]])
         return any(each.bit_count() <= _CHANGED_BITS for each in changes)
 
+    pool = _in_order(pool)
     known = [place for place, each in enumerate(pool) if is_marked(mark_of(each))]
     if not known or 2 * len(known) < len(marks):
         return None
-    return _split(list(pool), known, "val is the images that training held out")
+    return _split(pool, _groups(pool), known, "val is the images that training held out")
 
 
 def hold_out(pool: Sequence[Facts]) -> Holdout:
     """A choice that the data alone decides."""
-    pool = sorted(pool, key=lambda each: _natural(each.pair.name))
+    pool = _in_order(pool)
     if len(pool) < 2:
         return Holdout(pool, [], "one image is too few to hold any out for validation")
 
@@ -69,26 +70,29 @@ def hold_out(pool: Sequence[Facts]) -> Holdout:
             [chosen, *fitting], key=lambda group: min(len(group), wanted) - len(group) / len(pool)
         )
     if 4 * len(chosen) >= wanted:
-        return _split(pool, chosen, "there is no val split, so one is held out of train")
-
-    training, validation = pool[:-wanted], pool[-wanted:]
-    training = training[: len(training) - round(GAP * len(pool))]
-    doubles = copies(*([each.thumbnail for each in part] for part in (training, validation)))
-    if 2 * len(doubles) <= len(training):
-        training = [each for place, each in enumerate(training) if place not in doubles]
-    return Holdout(
-        training,
-        validation,
-        "there is no val split and the images are all much alike, so the last by name are held "
-        f"out, and {len(pool) - len(training) - wanted} next to them left unused; expect a lower "
-        "score on other scenes",
+        return _split(pool, groups, chosen, "there is no val split, so one is held out of train")
+    made = _split(pool, groups, range(len(pool) - wanted, len(pool)), "")
+    return made._replace(
+        note="there is no val split and the images are all much alike, so the last by name are "
+        f"held out, and {len(pool) - len(made.train) - wanted} next to them left unused; expect a "
+        "lower score on other scenes"
     )
 
 
-def _split(pool: list[Facts], chosen: list[int], note: str) -> Holdout:
-    held = set(chosen)
-    training = [each for place, each in enumerate(pool) if place not in held]
-    return Holdout(training, [pool[place] for place in sorted(held)], note)
+def _split(pool: list[Facts], groups: list[list[int]], chosen: Iterable[int], note: str) -> Holdout:
+    """Where that cuts a group, train loses the frames next to the cut, and any copies of val."""
+    held, gap = set(chosen), round(GAP * len(pool))
+    near = np.zeros(len(pool), bool)
+    for group in groups:
+        members = np.array(group)
+        for place in held.intersection(group):
+            near[members[np.abs(members - place) <= gap]] = True
+    training = [each for each, is_near in zip(pool, near, strict=True) if not is_near]
+    validation = [pool[place] for place in sorted(held)]
+    doubles = copies(*([each.thumbnail for each in part] for part in (training, validation)))
+    if 2 * len(doubles) <= len(training):
+        training = [each for place, each in enumerate(training) if place not in doubles]
+    return Holdout(training, validation, note)
 
 
 def _groups(pool: list[Facts]) -> list[list[int]]:
@@ -114,6 +118,6 @@ def _groups(pool: list[Facts]) -> list[list[int]]:
     return list(members.values())
 
 
-def _natural(name: str) -> str:
-    """So that frame 9 comes before frame 10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+def _in_order(pool: Sequence[Facts]) -> list[Facts]:
+    """By name, with frame 9 before frame 10."""
+    return sorted(pool, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each.pair.name))

@@ -19,7 +19,7 @@ from fcnkit.runtime.sizes import Size
 
 MAX_KEYS = 1024  # in one mask
 MAX_THREADS = 8
-_DRAFT_SIDE = 64
+DRAFT_SIDE = 64
 _OUTLIERS = 0.01  # percent of the pixels at either end, such as a sensor's stuck ones
 
 
@@ -64,7 +64,7 @@ def _look_at(reader: MaskReader, pair: Pair) -> Facts | str:
         mask = reader(pair, size, turn)
         if len(mask.keys) > MAX_KEYS:
             return f"{pair.mask} has {len(mask.keys):,} colours, as if smoothed; {SNAP_REMEDY}"
-        pixels = read_levels(pair.image, at_least=_DRAFT_SIDE)
+        pixels = read_levels(pair.image, at_least=DRAFT_SIDE)
     except InputError as error:
         return str(error)
     levels = None

@@ -1,22 +1,25 @@
-"""Gathering unlabelled pictures from a folder or a video, without any that are in `val`."""
+"""Gathering unlabelled pictures from a folder or a video, without any that are held out."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from fcnkit.data.dataset import Dataset
+from fcnkit.data.holdout import NEIGHBOURS
 from fcnkit.data.layouts.folders import entries_below, looks_like_a_mask
 from fcnkit.data.likeness import copies, thumbnail
+from fcnkit.data.survey import DRAFT_SIDE
 from fcnkit.data.video import VIDEO_SUFFIXES, Video
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import cache_folder, find_files
-from fcnkit.runtime.image_files import read_image, save_image
+from fcnkit.runtime.image_files import read_image, read_levels, save_image
 from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.sizes import Size
 
@@ -24,20 +27,80 @@ MAX_PICTURES = 50_000
 SECONDS_A_FRAME = 0.25  # at least
 # A picture is new if so many of its cells differ from the last one kept, by so many grey levels.
 _CELLS, _CHANGED_CELLS, _CHANGED_LEVELS = 64, 8, 12
+_NEAR_FRAMES = 8  # on either side of a held-out picture go with it, if they show its scene
+_HELD_OUT = "that are in val or test, or nearly so"
 
 
 @dataclass
 class Unlabelled:
     paths: list[Path] = field(default_factory=list)  # a video's frames are files in the cache
-    sizes: list[Size] = field(default_factory=list)
+    sizes: list[Size] = field(default_factory=list)  # at which each is used
     left_out: Counter[str] = field(default_factory=Counter)  # by reason
+    shrunk: int = 0
 
     def __str__(self) -> str:
+        shrunk = f", {self.shrunk} shrunk to the labelled ones' size" if self.shrunk else ""
         reasons = "".join(f"; left out {count} {why}" for why, count in self.left_out.items())
-        return f"{len(self.paths)} unlabelled images{reasons}"
+        return f"{len(self.paths)} unlabelled images{shrunk}{reasons}"
+
+
+class _Picture(NamedTuple):
+    path: Path
+    size: Size
+    thumbnail: Floats
 
 
 def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
+    found, last = Unlabelled(), np.full((_CELLS, _CELLS), -255)
+    held, training = _held_out_thumbnails(dataset), dataset.splits["train"]
+    labelled = {pair.image.resolve() for pair in training.pairs}
+    kept: dict[int, _Picture] = {}  # these two by their place among all the pictures
+    matches: dict[int, Floats] = {}
+    for place, (path, pixels) in enumerate(_pictures(source, dataset, found.left_out)):
+        small = thumbnail(pixels)
+        grey = Image.fromarray(pixels).convert("L")
+        cells = np.asarray(grey.resize((_CELLS, _CELLS), Image.Resampling.BOX), int)
+        if copies([small], held):
+            found.left_out[_HELD_OUT] += 1
+            matches[place] = small
+        elif path.resolve() in labelled:
+            found.left_out["that are in train"] += 1
+        elif np.count_nonzero(np.abs(cells - last) >= _CHANGED_LEVELS) < _CHANGED_CELLS:
+            found.left_out["nearly identical to the one before"] += 1
+        elif len(kept) == MAX_PICTURES:
+            raise InputError(f"{source} holds over {MAX_PICTURES:,} different pictures; use a part")
+        else:
+            if not path.exists():
+                save_image(Image.fromarray(pixels), path)
+            last, kept[place] = cells, _Picture(path, Size(*pixels.shape[:2]), small)
+
+    for place, match in matches.items():
+        for near in range(place - _NEAR_FRAMES, place + _NEAR_FRAMES + 1):
+            if near in kept and np.vdot(kept[near].thumbnail, match) >= NEIGHBOURS:
+                found.left_out[_HELD_OUT] += 1
+                del kept[near]
+    # Labelled images are often small exports of the frames, and objects must look as large in both.
+    longest = int(np.percentile([max(size) for size in training.sizes], 90))
+    for picture in kept.values():
+        found.paths.append(picture.path)
+        found.sizes.append(picture.size.shrunk(longest))
+        found.shrunk += found.sizes[-1] != picture.size
+    if not found.paths:
+        raise InputError(
+            f"{source} gives {found}; add pictures of other scenes, or drop --unlabelled"
+        )
+    return found
+
+
+def _held_out_thumbnails(dataset: Dataset) -> list[Floats]:
+    held = [each.thumbnail for each in dataset.splits["val"].facts]
+    for pair in dataset.layout.splits.get("test", []):
+        with suppress(InputError):  # it cannot be scored either
+            held.append(thumbnail(read_levels(pair.image, at_least=DRAFT_SIDE)))
+    return held
+
+
+def _files(source: Path, dataset: Dataset) -> list[Path]:
     files = find_files(source)
     masks = {
         path.resolve()
@@ -55,47 +118,14 @@ def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
         files = [*photos, *(path for path in files if path.suffix.lower() in VIDEO_SUFFIXES)]
     if not files:
         raise InputError(f"--unlabelled is {source}, which holds no image or video; check the path")
-    found, last = Unlabelled(), np.full((_CELLS, _CELLS), -255)
-    held = [each.thumbnail for each in dataset.splits["val"].facts]
-    labelled = {pair.image.resolve() for pair in dataset.splits["train"].pairs}
-    for path, pixels in _pictures(files, dataset, found.left_out, are_videos=not source.is_dir()):
-        cells = Image.fromarray(pixels).convert("L").resize((_CELLS, _CELLS), Image.Resampling.BOX)
-        if why := _reason_to_leave_out(
-            pixels, np.asarray(cells, int) - last, held, path.resolve() in labelled
-        ):
-            found.left_out[why] += 1
-            continue
-        if len(found.paths) == MAX_PICTURES:
-            raise InputError(f"{source} holds over {MAX_PICTURES:,} different pictures; use a part")
-        if not path.exists():
-            save_image(Image.fromarray(pixels), path)
-        last = np.asarray(cells, int)
-        found.paths.append(path)
-        found.sizes.append(Size(*pixels.shape[:2]))
-    if not found.paths:
-        raise InputError(
-            f"{source} gives {found}; add pictures of other scenes, or drop --unlabelled"
-        )
-    return found
-
-
-def _reason_to_leave_out(
-    pixels: Pixels, change: np.ndarray, held: Sequence[Floats], is_labelled: bool
-) -> str | None:
-    if copies([thumbnail(pixels)], held):
-        return "that are in val, or nearly so"
-    if is_labelled:
-        return "that are in train"
-    if np.count_nonzero(np.abs(change) >= _CHANGED_LEVELS) < _CHANGED_CELLS:
-        return "nearly identical to the one before"
-    return None
+    return files
 
 
 def _pictures(
-    files: list[Path], dataset: Dataset, left_out: Counter[str], are_videos: bool
+    source: Path, dataset: Dataset, left_out: Counter[str]
 ) -> Iterator[tuple[Path, Pixels]]:
-    for file in files:
-        if are_videos or file.suffix.lower() in VIDEO_SUFFIXES:
+    for file in _files(source, dataset):
+        if not source.is_dir() or file.suffix.lower() in VIDEO_SUFFIXES:
             with closing(Video(str(file))) as video:
                 for frame in video.frames(SECONDS_A_FRAME):
                     pixels = np.ascontiguousarray(frame.pixels)

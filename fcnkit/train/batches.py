@@ -26,6 +26,8 @@ class Batches:
         present = split.class_pixels > 0
         scarcity = (present / np.sqrt(np.maximum(present.sum(axis=0), 1))).max(axis=1)
         scarcity = np.maximum(scarcity, 1 / np.sqrt(len(split)))
+        is_void = ~present.any(axis=1)  # as unlabelled images are with no teacher
+        scarcity[is_void] = scarcity[~is_void].mean() if present.any() else 1
         self._shares = np.cumsum(scarcity if recipe.augment else np.ones(len(split)))
         self._visit_count = -(-len(split) // team.size)
         self.crop_count = self._visit_count * self._crops.count  # for each process

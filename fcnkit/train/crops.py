@@ -130,7 +130,7 @@ class Crops(Dataset[Batch]):
             along = ((torch.arange(count) + 0.5) * HINT_STRIDE - target.start) / (
                 target.stop - target.start
             )
-            inside.append((along >= 0) & (along <= 1))
+            inside.append((along >= 0) & (along < 1))
             along = 1 - along if window.mirrored and axes else along
             axes.append(2 * (source.start + along * (source.stop - source.start)) / side - 1)
         grid = torch.stack(torch.meshgrid(*axes[::-1], indexing="xy"), dim=-1)[None]

@@ -1,7 +1,6 @@
 """Teaching a pruned network to give the original's answers again."""
 
 import itertools
-from dataclasses import replace
 from time import monotonic
 
 import torch
@@ -22,7 +21,7 @@ from fcnkit.train.objective import Objective, divergence
 from fcnkit.train.recipe import Recipe, one_cycle
 from fcnkit.train.team import Team
 
-RECIPE = Recipe(batch_size=8, crop=Size(256, 256))
+BATCH_SIZE, LARGEST_CROP = 8, Size(256, 256)
 LEARNING_RATE = 1e-4
 FAINT_BLEND = 0.1  # with more of another crop in it, a crop has no true mask
 
@@ -32,7 +31,8 @@ class BlendedCrops:
     hundred images alone would soon be learned by heart."""
 
     def __init__(self, split: Examples, spec: ModelSpec, device: torch.device) -> None:
-        recipe = replace(RECIPE, seed=int(torch.randint(1 << 31, ())))
+        crop = Size(*map(min, Recipe().crop_for(split.sizes, spec.max_side), LARGEST_CROP))
+        recipe = Recipe(batch_size=BATCH_SIZE, crop=crop, seed=int(torch.randint(1 << 31, ())))
         batches = Batches(split, spec, recipe, Team(device))
         self.rarity, self._spec, self._device = batches.rarity, spec, device
         self._batches = itertools.chain.from_iterable(map(batches.epoch, itertools.count()))
@@ -52,7 +52,7 @@ def distil(student: Network, teacher: Network, crops: BlendedCrops, seconds: flo
     """For that long, match the teacher's scores and features, and the true masks: the teacher alone
     would pass on its neglect of small classes in shrunk images. BatchNorm keeps its statistics."""
     objective = Objective(student, _Mismatch(teacher), overlap=True).eval()
-    objective.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    objective.to(memory_format=torch.channels_last)
     objective.lean_to_rare_classes(crops.rarity)
     device = next(student.parameters()).device
     dtype = fastest_dtype(device)

@@ -57,7 +57,7 @@ class Lessons:
         if place < 0:
             return self.labelled[self._order[index]]
         image = read_image(self.unlabelled.paths[place], self.labelled.spec.value_range)
-        size = Size(*image.shape[:2])
+        image = resize_image(image, size := self.unlabelled.sizes[place])
         if not self.probe:
             return image, np.full(size, VOID, np.uint8)
         return image, self.probe.labels(self.features(index), size, CONFIDENT)

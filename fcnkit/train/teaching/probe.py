@@ -14,7 +14,7 @@ from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.voc import VOID
 from fcnkit.train.teaching.features import Features
 
-MAX_PATCHES, MAX_IMAGES = 200_000, 1000
+MAX_VALUES, MAX_IMAGES = 200_000 * 384, 1000  # 300 MB of features
 STEPS, BATCH = 1500, 2048
 CONFIDENT = 0.6  # below this probability, a model-labelled pixel is void
 _SAMPLES = 4  # of the mask, along each side of a patch
@@ -59,7 +59,8 @@ def fit_probe(features: Features, split: Split, title: str) -> Probe:
         patches = features(image)
         sampled = resize_mask(truth, Size(*np.multiply(patches.shape[1:], _SAMPLES)))
         one_hot = torch.tensor(sampled) == torch.arange(count)[:, None, None]
-        kept = torch.randperm(patches[0].numel(), generator=random)[: MAX_PATCHES // len(part)]
+        most = MAX_VALUES // len(patches) // len(part)
+        kept = torch.randperm(patches[0].numel(), generator=random)[:most]
         inputs.append(patches.flatten(1).T[kept])
         targets.append(functional.avg_pool2d(one_hot.float(), _SAMPLES).flatten(1).T[kept])
     patches, shares = torch.cat(inputs), torch.cat(targets)

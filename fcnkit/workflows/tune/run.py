@@ -49,7 +49,6 @@ def tune(
     options: EngineOptions,
     unlabelled: Path | None = None,
 ) -> Tuned:
-    deadline = time.monotonic() + 60 * minutes
     if not math.isfinite(minutes + budget.max_drop + budget.max_class_drop):
         raise InputError("--minutes, --max-drop and --max-class-drop must be finite numbers")
     output = output or default_output(source, "tuned")
@@ -81,7 +80,7 @@ def tune(
     judge = Judge(validation, budget)
     usual_side = sorted(map(max, validation.sizes))[len(validation) // 2]
     search = Search(original, Lessons(training, pictures), judge, engine, options, usual_side)
-    search.run(deadline)
+    search.run(deadline=time.monotonic() + 60 * minutes)
 
     best = search.best
     checkpoint = Checkpoint(best.network, replace(original.spec, max_side=best.model.spec.max_side))

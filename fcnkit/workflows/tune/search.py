@@ -77,10 +77,9 @@ class Search:
         try:
             self._explore(network, converter, pruned=0)
             self._explore_pruning(network, exploring=time.monotonic() - began)
-        except (FcnkitError, KeyboardInterrupt) as error:
-            log.warning(
-                "the search stopped early (%s); the best so far is kept", str(error) or "Ctrl-C"
-            )
+        except (FcnkitError, KeyboardInterrupt, MemoryError, torch.OutOfMemoryError) as error:
+            cause = "Ctrl-C" if isinstance(error, KeyboardInterrupt) else str(error) or "no memory"
+            log.warning("the search stopped early (%s); the best so far is kept", cause)
 
     def _explore_pruning(self, teacher: Network, exploring: float) -> None:
         """`exploring` is the time to leave after each stage for trying its network."""
@@ -110,6 +109,8 @@ class Search:
 
     def _explore(self, network: Network, converter: Converter, pruned: float) -> bool:
         """For each precision, the first form that fits, at ever smaller sizes."""
+        if self._out_of_time():
+            return False
         fitted, best_before = False, self.best
         for precision in LOWER_PRECISIONS[self.engine]:
             for settings, model in self._forms(converter, Settings(precision, pruned=pruned)):
