@@ -144,8 +144,9 @@ def write_video(path, pictures, milliseconds, rotation=0, mirrored=False, **opti
 
     with av.open(f"file:{path}", "w", options=options) as video:
         stream = video.add_stream("libx264", 25, {"crf": "5"})
-        (stream.height, stream.width), stream.pix_fmt = pictures[0].shape[:2], "yuv444p"
-        stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+        codec = stream.codec_context
+        (codec.height, codec.width), codec.pix_fmt = pictures[0].shape[:2], "yuv444p"
+        stream.time_base = codec.time_base = Fraction(1, 1000)
         stream.set_display_rotation(rotation, hflip=mirrored)
         for picture, time in zip(pictures, milliseconds, strict=True):
             frame = av.VideoFrame.from_ndarray(picture, format="rgb24")

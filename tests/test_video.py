@@ -1,5 +1,6 @@
 import http.server
 import threading
+from contextlib import closing
 from fractions import Fraction
 from functools import partial
 
@@ -122,3 +123,11 @@ def test_a_trimmed_or_mirrored_file_plays_as_in_a_player(tmp_path):
         np.abs(next(Video(str(mirrored)).frames()).pixels - frames()[0, :, ::-1].astype(int)).mean()
         < 3
     )
+
+
+def test_tags_that_are_not_utf8_do_no_harm(tmp_path):
+    path = write_video(tmp_path / "v.mp4", np.zeros((3, 32, 32, 3), np.uint8), [0, 40, 80])
+    assert b"VideoHandler" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    with closing(Video(str(path))) as video:
+        assert len(list(video.frames())) == 3

@@ -70,13 +70,12 @@ class Video:
             if "://" not in source:
                 kind, pattern = _CAMERAS.get(sys.platform, ("dshow", "{}"))
                 place = pattern.format(source) if source.isdecimal() else source
+        # Before 19, PyAV refuses a file whose tags are not UTF-8; from 19 it has no such option.
+        is_strict = int(self._av.__version__.partition(".")[0]) < 19
+        tags = {"metadata_errors": "ignore"} if is_strict else {}
         with self._translated_errors():
             self._container = self._av.open(
-                place,
-                format=kind,
-                options=options,
-                timeout=TIMEOUT_SECONDS,
-                metadata_errors="ignore",
+                place, format=kind, options=options, timeout=TIMEOUT_SECONDS, **tags
             )
         if not (self._container.streams.video and self._container.streams.video[0].codec_context):
             self.close()
@@ -85,7 +84,7 @@ class Video:
             )
         self._stream = stream = self._container.streams.video[0]
         rate = Fraction(stream.average_rate or stream.guessed_rate or 25)
-        self.format = Format(rate, stream.height, stream.sample_aspect_ratio)
+        self.format = Format(rate, stream.codec_context.height, stream.sample_aspect_ratio)
         self.frame_count: int | None = stream.frames or None
         self.is_endless = self.is_live and not self._container.duration  # a URL may name a file
 
@@ -149,7 +148,8 @@ def video_writer(path: Path, like: Format) -> Iterator[Callable[[Frame], None]]:
         stream: Any = container.add_stream(
             "libx264", like.rate, {"preset": "superfast", "crf": "20"}
         )
-        stream.time_base = stream.codec_context.time_base = _CLOCK
+        codec = stream.codec_context
+        stream.time_base = codec.time_base = _CLOCK
         duration = round(1 / like.rate / _CLOCK)
 
         def encode(picture: Any) -> None:
@@ -158,13 +158,13 @@ def video_writer(path: Path, like: Format) -> Iterator[Callable[[Frame], None]]:
                 container.mux(packet)
 
         def write(frame: Frame) -> None:
-            if not stream.codec_context.is_open:
-                stream.height, stream.width = size = frame.pixels.shape[:2]
-                stream.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
-                stream.codec_context.colorspace = 6  # BT.601, which FFmpeg converts RGB by
+            if not codec.is_open:
+                codec.height, codec.width = size = frame.pixels.shape[:2]
+                codec.pix_fmt = "yuv444p" if size[0] % 2 or size[1] % 2 else "yuv420p"
+                codec.colorspace = 6  # BT.601, which FFmpeg converts RGB by
                 if shape := like.pixel_shape:
                     is_turned = size[0] != like.stored_height
-                    stream.codec_context.sample_aspect_ratio = 1 / shape if is_turned else shape
+                    codec.sample_aspect_ratio = 1 / shape if is_turned else shape
             picture = av.VideoFrame.from_ndarray(frame.pixels, format="rgb24")
             picture.pts, picture.time_base = round(frame.time / _CLOCK), _CLOCK
             encode(picture)
