@@ -75,7 +75,7 @@ def race_loops(split: Split) -> None:
     for name, layout in (("", torch.contiguous_format), (", channels last", torch.channels_last)):
         own = copy.deepcopy(model).to(memory_format=layout)
         optimiser = torch.optim.AdamW(own.parameters(), 1e-4, fused=True)
-        loader = DataLoader(PlainCrops(split), Recipe().batch_size, shuffle=True)
+        loader = DataLoader(PlainCrops(split), Recipe().crops_a_step, shuffle=True)
         calls[f"plain loop{name}"] = partial(plain_epoch, own, optimiser, loader, layout)
     for name, pretrained in (("fcnkit", True), ("fcnkit, every layer learning", False)):
         checkpoint = Checkpoint(copy.deepcopy(model), split.spec)

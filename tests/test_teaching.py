@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,11 +16,14 @@ from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
 from fcnkit.models import FCN, Architecture, Checkpoint, load_model
 from fcnkit.models.weights import weights_hash
+from fcnkit.runtime.errors import SetupError
 from fcnkit.runtime.sizes import Size
+from fcnkit.runtime.spec import ModelSpec
 from fcnkit.train import resume
 from fcnkit.train.batches import Batches
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
+from fcnkit.train.start import Start
 from fcnkit.train.teaching import lessons, mimic
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.train.team import Team
@@ -161,3 +165,31 @@ def test_large_frames_are_shrunk_to_the_labelled_images_size(data, tmp_path):
     image, mask = Lessons(dataset.splits["train"], found)[-1]
     assert image.shape[:2] == mask.shape == (54, 96)
     assert "1 shrunk" in str(found)
+
+
+def test_a_long_unpadded_series_loses_all_frames_of_a_held_out_scene(data):
+    scene = np.array(Image.open(data[0] / "JPEGImages/val000.jpg"))
+    random = np.random.default_rng(0)
+    for number in range(80, 121):
+        shift = (-1) ** number * random.integers(2, 5) * (number != 100)
+        frame = np.roll(scene, shift, axis=1)
+        Image.fromarray(frame).save(data[1] / f"shot{number}.png")
+    for number in (1000, 1001):  # these sort next to frame 100 by their letters alone
+        other = Image.open(data[1] / f"frame00{number - 1000}.jpg")
+        other.transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(data[1] / f"shot{number}.png")
+    found = gather_unlabelled(data[1], read_dataset(DataOptions(data[0]), ["train", "val"]))
+    assert [path.stem for path in found.paths][6:] == ["shot1000", "shot1001"]
+
+
+def test_a_students_rate_follows_the_size_of_its_weights():
+    def backbone_rate(model):
+        groups = Recipe().optimiser(model, None, 10, 0)[0].param_groups
+        return groups[0]["initial_lr"]
+
+    spec, taught = ModelSpec(["a", "b"]), Recipe(unlabelled=Path("frames"))
+    try:
+        plain, student = (Start().checkpoint(spec, None, each).fcn for each in (Recipe(), taught))
+    except SetupError as error:
+        pytest.skip(str(error))
+    assert backbone_rate(plain) == pytest.approx(1e-4)
+    assert backbone_rate(student) == pytest.approx(5e-4, rel=0.1)

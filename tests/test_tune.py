@@ -26,7 +26,7 @@ from fcnkit.train.prune import prune
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.train.team import Team
-from fcnkit.workflows.tune import search
+from fcnkit.workflows.tune import judged, search
 from fcnkit.workflows.tune.trials import Budget
 from tests.helpers import fcnkit, heavy, lively_checkpoint, training_split
 
@@ -158,11 +158,15 @@ def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, 
 def test_with_nothing_faster_it_writes_the_plain_export(source, tmp_path):
     assert "plain export" in fcnkit("tune", *source, "--minutes", 0).out
     assert fcnkit("inspect", tmp_path / "fcn8s.tuned.onnx", "--json").json["precision"] == "fp32"
+    first = [(tmp_path / f"fcn8s.tuned.{end}").read_bytes() for end in ("onnx", "pt", "png")]
+    fcnkit("tune", *source, "--minutes", 0)
+    kept = [(tmp_path / f"fcn8s.tuned.old1.{end}").read_bytes() for end in ("onnx", "pt", "png")]
+    assert kept == first
     assert "also an input" in fcnkit("tune", *source, "-o", tmp_path / "fcn8s.onnx", status=2).err
 
 
 def test_running_out_of_memory_keeps_the_best_so_far(source, tmp_path, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(search.Search, "_explore", fail)
@@ -197,3 +201,24 @@ def test_losing_a_stray_class_hides_no_loss():
     before, after = overlaps((0.9, 0.9, 0)), overlaps((0.8, 0.8, 0))
     before[:, 2, 2] = after[:, 1:, 2] = 0  # class 2 is in no truth, and only `before` predicts it
     assert Drop.between(before, after).miou == pytest.approx(0.1)
+
+
+def test_the_judge_sees_no_copy_of_train_and_every_class(tmp_path, monkeypatch, caplog):
+    def splits():
+        return read_dataset(DataOptions(tmp_path), ["val", "train"]).splits.values()
+
+    draw_shapes(tmp_path, {"train": 4, "val": 6}, Size(64, 96))
+    shutil.copy(tmp_path / "JPEGImages/train000.jpg", tmp_path / "JPEGImages/val000.jpg")
+    for number in range(6):  # class 3 is in val002 alone, and class 2 nowhere
+        mask = Image.open(path := tmp_path / f"SegmentationClass/val00{number}.png")
+        mask.paste(0, (0, 0, 96, 64))
+        mask.paste(3 if number == 2 else 1, (0, 0, 20, 20))
+        mask.save(path)
+    monkeypatch.setattr(judged, "MAX_IMAGES", 3)
+    monkeypatch.setattr(judged.log, "handlers", [caplog.handler])
+    part = judged.judged_part(*splits())
+    assert [pair.image.stem[-1] for pair in part.pairs] == ["1", "2", "3", "5"]
+    assert f"does not show {part.spec.classes[2]}," in caplog.text
+    validation, training = splits()
+    assert len(judged.judged_part(validation.part(slice(1)), training)) == 1
+    assert "most of val looks like train" in caplog.text

@@ -21,7 +21,10 @@ def train(
     ] = None,
     upsample: Annotated[str | None, Option(help="bilinear, the default, or learned.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="[default: by the size of the data]")] = None,
-    batch_size: Annotated[int, Option(min=1, help="Crops in each step, for each process.")] = 8,
+    batch_size: Annotated[
+        int | None,
+        Option(min=1, help="Crops a step, for each process.  [default: 8; 16 with --unlabelled]"),
+    ] = None,
     crop: Annotated[
         str | None, Option(help="HEIGHTxWIDTH, in multiples of 32.  [default: up to 320x320]")
     ] = None,

@@ -8,6 +8,7 @@ import numpy as np
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.likeness import copies
 from fcnkit.data.split import Split
+from fcnkit.data.survey import Facts
 from fcnkit.runtime.sizes import round_up
 
 LARGE_SIDE, LEAST_MAX_SIDE = 1024, 512
@@ -31,6 +32,17 @@ def suggested_max_side(split: Split) -> int | None:
     shares = _usual_widths(split, 1 / longer)  # of the longer side
     side = round_up(round(max(KEPT_WIDTH / min(shares.values(), default=1), LEAST_MAX_SIDE)))
     return side if side < 0.9 * np.median(longer) else None
+
+
+def also_in(held: Sequence[Facts], training: Sequence[Facts]) -> dict[int, int]:
+    """For each held-out picture that has one, the place of its copy or variant in `training`."""
+    found = copies([each.thumbnail for each in held], [each.thumbnail for each in training])
+    sources = {each.pair.name.partition(".rf.")[0]: place for place, each in enumerate(training)}
+    for place, each in enumerate(held):
+        source, is_variant, _ = each.pair.name.partition(".rf.")  # as Roboflow names them
+        if is_variant and source in sources:
+            found.setdefault(place, sources[source])
+    return found
 
 
 def _usual_widths(split: Split, scales: np.ndarray) -> dict[str, float]:
@@ -82,15 +94,7 @@ def _leaks(dataset: Dataset) -> Iterator[str]:
     training = dataset.splits["train"].facts
     for name in ("val", "test"):
         held = dataset.splits[name].facts if name in dataset.splits else []
-        found = copies([each.thumbnail for each in held], [each.thumbnail for each in training])
-        sources = {
-            each.pair.name.partition(".rf.")[0]: place for place, each in enumerate(training)
-        }
-        for place, each in enumerate(held):
-            source, is_variant, _ = each.pair.name.partition(".rf.")  # as Roboflow names them
-            if is_variant and source in sources:
-                found.setdefault(place, sources[source])
-        if found:
+        if found := also_in(held, training):
             shown = [f"{held[a].pair.image} = {training[b].pair.image}" for a, b in found.items()]
             yield (
                 f"{len(found)} pictures are in both train and {name}, or nearly so, which makes "

@@ -118,6 +118,10 @@ def _groups(pool: list[Facts]) -> list[list[int]]:
     return list(members.values())
 
 
+def frame_order(name: str) -> str:
+    """A key that sorts frame 9 before frame 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
 def _in_order(pool: Sequence[Facts]) -> list[Facts]:
-    """By name, with frame 9 before frame 10."""
-    return sorted(pool, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each.pair.name))
+    return sorted(pool, key=lambda each: frame_order(each.pair.name))

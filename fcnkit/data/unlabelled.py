@@ -1,6 +1,8 @@
 """Gathering unlabelled pictures from a folder or a video, without any that are held out."""
 
+import bisect
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -12,14 +14,13 @@ import numpy as np
 from PIL import Image
 
 from fcnkit.data.dataset import Dataset
-from fcnkit.data.holdout import NEIGHBOURS
+from fcnkit.data.holdout import NEIGHBOURS, frame_order
 from fcnkit.data.layouts.folders import entries_below, looks_like_a_mask
 from fcnkit.data.likeness import copies, thumbnail
-from fcnkit.data.survey import DRAFT_SIDE
 from fcnkit.data.video import VIDEO_SUFFIXES, Video
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import cache_folder, find_files
-from fcnkit.runtime.image_files import read_image, read_levels, save_image
+from fcnkit.runtime.image_files import read_image, save_image
 from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.sizes import Size
 
@@ -74,11 +75,9 @@ def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
                 save_image(Image.fromarray(pixels), path)
             last, kept[place] = cells, _Picture(path, Size(*pixels.shape[:2]), small)
 
-    for place, match in matches.items():
-        for near in range(place - _NEAR_FRAMES, place + _NEAR_FRAMES + 1):
-            if near in kept and np.vdot(kept[near].thumbnail, match) >= NEIGHBOURS:
-                found.left_out[_HELD_OUT] += 1
-                del kept[near]
+    for place in _around(matches, kept, np.array([each.thumbnail for each in training.facts])):
+        found.left_out[_HELD_OUT] += 1
+        del kept[place]
     # Labelled images are often small exports of the frames, and objects must look as large in both.
     longest = int(np.percentile([max(size) for size in training.sizes], 90))
     for picture in kept.values():
@@ -92,11 +91,31 @@ def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
     return found
 
 
+def _around(matches: dict[int, Floats], kept: dict[int, _Picture], training: Floats) -> set[int]:
+    """The frames that show a held-out picture's scene: those near it, and further ones for as long
+    as they are more like it than like any training image."""
+    places, found, marks = list(kept), set(), [-math.inf, *matches, math.inf]
+    for before, (place, match), after in zip(marks, matches.items(), marks[2:], strict=False):
+        middle = bisect.bisect(places, place)
+        for side in (range(middle - 1, -1, -1), range(middle, len(places))):
+            for other in map(places.__getitem__, side):
+                small, is_near = kept[other].thumbnail, abs(other - place) <= _NEAR_FRAMES
+                least = NEIGHBOURS if is_near else np.tensordot(training, small).max()
+                is_alike = np.vdot(small, match) >= max(least, NEIGHBOURS)
+                if not is_near and not (is_alike and before < other < after):
+                    break
+                if is_alike:
+                    found.add(other)
+    return found
+
+
 def _held_out_thumbnails(dataset: Dataset) -> list[Floats]:
-    held = [each.thumbnail for each in dataset.splits["val"].facts]
-    for pair in dataset.layout.splits.get("test", []):
+    """The survey's, which suit a shrunk copy, and ones made just as the candidates' are."""
+    validation = dataset.splits["val"]
+    held = [each.thumbnail for each in validation.facts]
+    for pair in (*validation.pairs, *dataset.layout.splits.get("test", [])):
         with suppress(InputError):  # it cannot be scored either
-            held.append(thumbnail(read_levels(pair.image, at_least=DRAFT_SIDE)))
+            held.append(thumbnail(read_image(pair.image, dataset.spec.value_range)))
     return held
 
 
@@ -115,6 +134,7 @@ def _files(source: Path, dataset: Dataset) -> list[Path]:
             for each in entries
             if not looks_like_a_mask(each) and each.path.resolve() not in masks
         ]
+        photos.sort(key=lambda path: frame_order(str(path)))
         files = [*photos, *(path for path in files if path.suffix.lower() in VIDEO_SUFFIXES)]
     if not files:
         raise InputError(f"--unlabelled is {source}, which holds no image or video; check the path")

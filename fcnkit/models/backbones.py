@@ -7,10 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, NamedTuple
 
+import torch
 import torchvision
 from torch import Tensor, nn
 
 Features = dict[int, Tensor]
+_USUAL_SPREAD = 0.04  # torchvision's first ResNet weights lie within it
 
 
 class Backbone(nn.Module):
@@ -24,6 +26,10 @@ class Backbone(nn.Module):
     def renamed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A classifier's tensors, as this backbone names them."""
         return tensors
+
+    def rate_factor(self) -> float:
+        """How much faster than usual AdamW must move these weights, to change them as much."""
+        return 1
 
 
 class ResNet(Backbone):
@@ -40,6 +46,11 @@ class ResNet(Backbone):
     def up_to(self, stride: int) -> nn.ModuleList:
         stages = {4: self.layer1, 8: self.layer2, 16: self.layer3}
         return nn.ModuleList([self.conv1, self.bn1, *(stages[s] for s in stages if s <= stride)])
+
+    def rate_factor(self) -> float:
+        """Newer ImageNet recipes leave kernels ten times as large, which BatchNorm hides."""
+        kernels = [each.detach().flatten() for each in self.layer4.parameters() if each.ndim == 4]
+        return max(torch.cat(kernels).std().item() / _USUAL_SPREAD, 1)
 
     def forward(self, image: Tensor) -> Features:
         stem = self.maxpool(self.relu(self.bn1(self.conv1(image))))
@@ -118,10 +129,11 @@ class MobileNetV3(_Chain):
 class Kind(NamedTuple):
     build: Callable[[], Backbone]
     hub_weights: str
+    student_weights: str | None = None  # where others are known to learn more from a teacher
 
 
 BACKBONES = {
-    "resnet18": Kind(partial(ResNet, "resnet18"), "timm/resnet18.tv_in1k"),
+    "resnet18": Kind(partial(ResNet, "resnet18"), "timm/resnet18.tv_in1k", "timm/resnet18.a1_in1k"),
     "resnet34": Kind(partial(ResNet, "resnet34"), "timm/resnet34.tv_in1k"),
     "resnet50": Kind(partial(ResNet, "resnet50"), "timm/resnet50.tv_in1k"),
     "resnet101": Kind(partial(ResNet, "resnet101"), "timm/resnet101.tv_in1k"),

@@ -1,6 +1,5 @@
 """The `.pt` file: `{format, architecture, spec, state_dict}`, tensors and plain data only."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from fcnkit.models.foreign import build_network
 from fcnkit.models.importers import recognise
 from fcnkit.models.weights import fill, read_tensors, write_tensors
 from fcnkit.runtime.errors import InputError, ModelError
-from fcnkit.runtime.files import PathLike
+from fcnkit.runtime.files import PathLike, set_aside
 from fcnkit.runtime.sizes import GRID
 from fcnkit.runtime.spec import ModelSpec, check_format
 
@@ -84,10 +83,7 @@ class Checkpoint:
 
     def save_keeping_the_old(self, path: Path) -> Path | None:
         """Save, and return the new name of the file that was there, if one was."""
-        backup = None
-        if path.exists():
-            names = (path.with_stem(f"{path.stem}.old{number}") for number in itertools.count(1))
-            backup = path.rename(next(name for name in names if not name.exists()))
+        backup = set_aside(path)
         try:
             self.save(path)
         except BaseException:

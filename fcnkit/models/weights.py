@@ -105,9 +105,12 @@ def fill(
         raise ModelError(f"{source} does not fit the network ({'; '.join(faults)}); {remedy}")
 
 
-def load_imagenet_weights(backbone: Backbone, name: str, file: Path | None) -> None:
+def load_imagenet_weights(
+    backbone: Backbone, name: str, file: Path | None, *, as_student: bool = False
+) -> None:
     """From `file`, a classifier with torchvision's key names, or else from the hub."""
-    file = file or _download(BACKBONES[name].hub_weights)
+    kind = BACKBONES[name]
+    file = file or _download((as_student and kind.student_weights) or kind.hub_weights)
     stored = read_tensors(file)
     classifier = ("fc.", "classifier.", "pre_logits.", "head.", "conv_head.")
     if isinstance(stored, dict):

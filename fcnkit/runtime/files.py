@@ -1,5 +1,6 @@
 """Finding files, and writing them so that a crash or a mistyped path loses nothing."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -83,3 +84,11 @@ def check_output(path: Path, suffixes: tuple[str, ...], *inputs: Path) -> None:
 
 def _unwritable(path: Path, cause: str) -> InputError:
     return InputError(f"cannot write {path}: {cause}; choose another place or make room")
+
+
+def set_aside(path: Path) -> Path | None:
+    """Rename X.ext, if it exists, to the first free X.old1.ext, X.old2.ext and so on."""
+    if not path.exists():
+        return None
+    names = (path.with_stem(f"{path.stem}.old{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))

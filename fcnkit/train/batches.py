@@ -41,7 +41,7 @@ class Batches:
         )  # fmt: skip
 
     def __len__(self) -> int:
-        return -(-self.crop_count // self._recipe.batch_size)
+        return -(-self.crop_count // self._recipe.crops_a_step)
 
     def epoch(self, number: int) -> Iterator[Batch]:
         random = np.random.default_rng([self._recipe.seed, number])

@@ -9,7 +9,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from fcnkit.models import Network
-from fcnkit.models.backbones import Features
+from fcnkit.models.backbones import Backbone, Features
 from fcnkit.models.reference import standardise
 from fcnkit.runtime.sizes import Size
 from fcnkit.runtime.spec import ModelSpec
@@ -58,10 +58,12 @@ def distil(student: Network, teacher: Network, crops: BlendedCrops, seconds: flo
     dtype = fastest_dtype(device)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     optimiser = torch.optim.AdamW(student.parameters(), weight_decay=0, fused=True)
+    backbones = (each for each in student.modules() if isinstance(each, Backbone))
+    rate = LEARNING_RATE * max((each.rate_factor() for each in backbones), default=1)
     began = monotonic()
     with tqdm(total=round(seconds), desc="distilling", unit="s", leave=False, disable=None) as bar:
         while (spent := monotonic() - began) < seconds:
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE * one_cycle(spent / seconds)
+            optimiser.param_groups[0]["lr"] = rate * one_cycle(spent / seconds)
             optimiser.zero_grad()
             inputs, labels = next(crops)
             with fastest_arithmetic(objective):

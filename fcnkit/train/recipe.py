@@ -27,7 +27,7 @@ SCHEDULE, TAUGHT_SCHEDULE, MIN_EPOCHS, MAX_EPOCHS = 1100, 2800, 12, 100
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     epochs: int | None = None  # None: as the size of the data suggests
-    batch_size: int = 8
+    batch_size: int | None = None  # None: 8, or 16 with a teacher
     crop: Size | None = None  # None: CROP, or less for small images
     optimizer: str = "adamw"
     learning_rate: float | None = None
@@ -63,6 +63,10 @@ class Recipe:
     def is_gentle(self) -> bool:
         """Whether to keep the early layers, and BatchNorm's statistics, as they came."""
         return self.pretrained and not self.is_classic
+
+    @property
+    def crops_a_step(self) -> int:
+        return self.batch_size or (16 if self.unlabelled else 8)
 
     @property
     def fixed_stride(self) -> int:
@@ -121,10 +125,11 @@ class Recipe:
         scorers = [*model.score.parameters(), *model.skips.parameters()]
         slower = list(model.backbone.up_to(16).parameters()) if mimic and self.is_gentle else []
         others = [each for each in model.backbone.parameters() if each not in set(slower)]
+        gentle = GENTLE_RATE * model.backbone.rate_factor()
         groups = [
-            (slower, GENTLE_RATE / 2),
-            (others, 1 / 3 if from_scratch else GENTLE_RATE),
-            (list(mimic.parameters()) if mimic else [], 1 / 3),
+            (slower, gentle / 2),
+            (others, 1 / 3 if from_scratch else gentle),
+            (list(mimic.parameters()) if mimic else [], 2 / 3),
             (upsamplers, GENTLE_RATE),
             (scorers, min(512 / model.backbone.channels[32], 1 if has_batch_norm else 0.1)),
         ]

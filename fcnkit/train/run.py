@@ -67,7 +67,7 @@ def train(
         dataset = read_dataset(data, ("train", "val"))
         spec = _announce(dataset, architecture.stride, max_side)
         torch.manual_seed(recipe.seed)
-        checkpoint = start.checkpoint(spec, earlier, recipe.pretrained)
+        checkpoint = start.checkpoint(spec, earlier, recipe)
         run = _Run(checkpoint, dataset, recipe, team, output)
         if resume:
             run.resume()

@@ -11,6 +11,7 @@ from fcnkit.models import FCN, Architecture, Checkpoint
 from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.spec import ModelSpec
+from fcnkit.train.recipe import Recipe
 
 log = logging.getLogger("fcnkit")
 
@@ -42,17 +43,16 @@ class Start:
     def architecture(self, earlier: Checkpoint | None) -> Architecture:
         return replace(earlier.fcn.architecture if earlier else Architecture(), **self.choices)  # type: ignore[arg-type]
 
-    def checkpoint(
-        self, spec: ModelSpec, earlier: Checkpoint | None, pretrained: bool
-    ) -> Checkpoint:
+    def checkpoint(self, spec: ModelSpec, earlier: Checkpoint | None, recipe: Recipe) -> Checkpoint:
         model = FCN(self.architecture(earlier), len(spec.classes))
         if earlier:
             _carry_over(earlier, model, spec)
             spec = replace(
                 spec, mean=earlier.spec.mean, std=earlier.spec.std, channels=earlier.spec.channels
             )
-        elif pretrained:
-            load_imagenet_weights(model.backbone, model.architecture.backbone, self.weights)
+        elif recipe.pretrained:
+            name, is_taught = model.architecture.backbone, bool(recipe.unlabelled)
+            load_imagenet_weights(model.backbone, name, self.weights, as_student=is_taught)
         return Checkpoint(model, spec)
 
 

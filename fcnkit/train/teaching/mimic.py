@@ -10,8 +10,8 @@ from fcnkit.models.backbones import Features
 from fcnkit.train.objective import divergence
 from fcnkit.train.teaching.probe import Probe
 
-SOFT_WEIGHT, FEATURE_WEIGHT = 1.0, 15.0
-HIDDEN_WIDTH = 1024
+SOFT_WEIGHT, FEATURE_WEIGHT = 1.0, 30.0
+HIDDEN_WIDTH = 2048
 
 
 class Mimic(nn.Module):

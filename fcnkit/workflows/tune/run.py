@@ -18,14 +18,15 @@ from fcnkit.export.pipeline import default_output
 from fcnkit.report.plots import Point, figures, plot_trade_off
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import check_output
+from fcnkit.runtime.files import check_output, set_aside
 from fcnkit.train.prune import pruning_library
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.workflows.open_model import with_room_for
+from fcnkit.workflows.tune.judged import judged_part
 from fcnkit.workflows.tune.search import Search
 from fcnkit.workflows.tune.trials import Budget, Judge, Trial
 
-MAX_VALIDATION_IMAGES = 500
+log = logging.getLogger("fcnkit")
 
 
 @dataclass(frozen=True)
@@ -59,20 +60,14 @@ def tune(
     figures(), pruning_library()  # if one is missing, say so now
 
     original = Checkpoint.load(source)
-    for note in original.notes:
-        logging.getLogger("fcnkit").info("%s", note)
     dataset = read_dataset(data, ("train", "val"), original.spec)
-    training, validation = dataset.splits.values()
+    for note in (*original.notes, *dataset.notes):
+        log.info("%s", note)
+    training = dataset.splits["train"]
+    validation = judged_part(dataset.splits["val"], training)
     pictures = gather_unlabelled(unlabelled, dataset) if unlabelled else Unlabelled()
     if unlabelled:
-        logging.getLogger("fcnkit").info("%s", pictures)
-    if shared := set(training.pairs) & set(validation.pairs):
-        raise InputError(
-            f"{min(pair.image for pair in shared)} is in both train and val, which would hide "
-            "the drop; take it out of one list"
-        )
-    step = -(-len(validation) // MAX_VALIDATION_IMAGES)
-    validation = validation.part(slice(None, None, step))
+        log.info("%s", pictures)
     photos = [pair.image for pair in validation.pairs]
     options = with_room_for(photos, options, engine, original.spec.max_side)
 
@@ -85,6 +80,9 @@ def tune(
     best = search.best
     checkpoint = Checkpoint(best.network, replace(original.spec, max_side=best.model.spec.max_side))
     earlier_model = checkpoint.save_keeping_the_old(weights)
+    for path in (output, plot):
+        if backup := set_aside(path):
+            log.info("kept the earlier %s as %s", path, backup)
     best.model.save(output)
     _plot(judge.trials, best.trial, budget, plot)
     return Tuned(
