@@ -1,28 +1,32 @@
 """Bringing a mask to another size with smooth edges: each pixel takes the class that has most
 bilinear weight among its four neighbours. Only cells on a boundary need that worked out."""
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 
-from fcnkit.runtime.images import Floats, Pixels, resize_mask
+from fcnkit.runtime.images import Floats, Pixels, with_edges
 from fcnkit.runtime.sizes import Size
 
 _BAND_PIXELS = 1 << 20
+_UNDECIDED = np.uint8(255)
 
 
 def enlarge_mask(mask: Pixels, size: Size) -> Pixels:
-    result = resize_mask(mask, size)
     if size == mask.shape:
-        return result
-    grid = np.pad(mask, 1, "edge")
+        return mask
+    grid = with_edges(mask)
     corners = [grid[:-1, :-1], grid[:-1, 1:], grid[1:, :-1], grid[1:, 1:]]
     mixed = (corners[0] != corners[1]) | (corners[0] != corners[2]) | (corners[0] != corners[3])
     (cell_rows, down), (cell_columns, across) = map(_cells, mask.shape, size)
+    cells = corners[0] | mixed.view(np.uint8) * _UNDECIDED
+    result = cells.take(cell_columns, axis=1).take(cell_rows, axis=0)
     offsets = np.array([0, 1, grid.shape[1], grid.shape[1] + 1])[:, None]
     step = max(_BAND_PIXELS // size.width, 1)
     for top in range(0, size.height, step):
-        band = mixed[cell_rows[top : top + step]].take(cell_columns, axis=1)
-        rows, columns = np.divmod(np.flatnonzero(band) + top * size.width, size.width)
+        undecided = np.flatnonzero(result[top : top + step] == _UNDECIDED)
+        rows, columns = np.divmod(undecided + top * size.width, size.width)
         labels = grid.take(cell_rows[rows] * grid.shape[1] + cell_columns[columns] + offsets)
         weights = (down.take(rows, axis=1)[:, None] * across.take(columns, axis=1)).reshape(4, -1)
         best, most = labels[0], np.zeros(len(rows), np.float32)
@@ -33,6 +37,7 @@ def enlarge_mask(mask: Pixels, size: Size) -> Pixels:
     return result
 
 
+@lru_cache(16)
 def _cells(old: int, new: int) -> tuple[NDArray[np.intp], Floats]:
     """For each new pixel along an axis: its cell, and the weights of the cell's two ends."""
     far, cell = np.modf((np.arange(new) + 0.5) * old / new + 0.5)

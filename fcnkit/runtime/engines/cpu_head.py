@@ -19,7 +19,7 @@ from onnx import TensorProto
 
 from fcnkit.runtime.graph.edit import Writer, assemble, empty_model, tensor_info
 from fcnkit.runtime.graph.head import Head
-from fcnkit.runtime.images import Floats, Pixels
+from fcnkit.runtime.images import Floats, Pixels, with_edges
 from fcnkit.runtime.ort import open_session, session_options
 
 _SCORES_AT_ONCE = 1 << 16  # 256 kB, which stays in the cache
@@ -84,7 +84,7 @@ class CpuHead:
 
     def _mean(self, planes: Floats) -> tuple[Floats, Floats, ClassScores]:
         # Interpolation clamps at the border, which is the same as repeating the outer scores.
-        grid = np.pad(planes, ((0, 0), (0, 0), (1, 1), (1, 1)), "edge")
+        grid = with_edges(planes)
         behind = grid - grid.max(axis=0)  # an offset that all classes share only blurs the bounds
         bounds = []
         for extreme in (np.minimum, np.maximum):
