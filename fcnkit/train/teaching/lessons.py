@@ -26,7 +26,7 @@ from fcnkit.train.teaching.features import FeatureCache, read_features
 from fcnkit.train.teaching.probe import CONFIDENT, Probe, fit_probe, score_probe
 from fcnkit.train.team import Team
 
-LABELLED_SHARE = 1 / 3  # of an epoch at least; the labelled images are repeated to make it up
+LABELLED_SHARE = 1 / 3  # of an epoch, roughly; the labelled images are repeated to make it up
 LEAD_OVER_GUESSING = 0.1  # of mIoU, over giving every pixel the commonest class
 _RIVAL_SIDE = 384
 
