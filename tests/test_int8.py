@@ -191,3 +191,17 @@ def test_the_cpu_form_is_right_without_vnni(tmp_path, monkeypatch):
     command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", script]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["1.0", "0.0"]
+
+
+@pytest.mark.parametrize(("side", "stride", "channels"), [(3, 1, 4), (3, 2, 12), (5, 1, 3)])
+def test_each_form_of_the_first_convolution_gives_the_same_sums(side, stride, channels, data):
+    torch.manual_seed(0)
+    first = nn.Conv2d(3, 16, side, stride, padding=side // 2)
+    module = nn.Sequential(first, nn.ReLU(), nn.Conv2d(16, 4, 1), nn.Upsample(scale_factor=stride))
+    source = ModuleSource(module.eval(), ModelSpec(list("abcd")))
+    model = Converter(source).in_int8(photographs(data), "cpu")
+    shapes = [tuple(each.dims) for each in model.onnx.graph.initializer]
+    assert any(shape[:2] == (16, channels) for shape in shapes)
+    image = next(pieces(photographs(data), source.spec))
+    same = CpuEngine(model).masks(image) == source.scores(image).argmax(axis=1)
+    assert same.mean() > 0.97

@@ -6,7 +6,8 @@ The bytes are already a quantised tensor, whose one zero point is the mean offse
 the image's edge, where the padding is that grey instead of the mean colour.
 
 Integer kernels want input channels in fours. So at stride 2, each 2x2 block of pixels becomes one
-pixel of 12 channels, under a kernel half as wide at stride 1: exactly the same sums.
+pixel of 12 channels, under a kernel half as wide at stride 1: exactly the same sums. Any
+other 3x3 kernel gets a fourth channel, of zeros.
 """
 
 from collections.abc import Mapping
@@ -66,6 +67,9 @@ class ByteStem:
             blocks = even.reshape(-1, 3, pad + 1, 2, pad + 1, 2).transpose(0, 3, 5, 1, 2, 4)
             weight = blocks.reshape(-1, 12, pad + 1, pad + 1)
             settings = {"pads": [pad // 2 + 1] * 2 + [pad // 2] * 2}
+        elif side == 3:
+            pixels = graph.op("Pad", IMAGE, graph.constant([0] * 7 + [1]))
+            weight, means = np.pad(weight, ((0, 0), (0, 1), (0, 0), (0, 0))), np.pad(means, (0, 1))
         # ONNX Runtime's integer kernels are NHWC, so this Transpose cancels against its own.
         planes = graph.op("Transpose", pixels, perm=[0, 3, 1, 2])
         source = Quantiser(1.0, zero, np.uint8).write_dq(graph, planes)
