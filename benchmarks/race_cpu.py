@@ -96,8 +96,9 @@ def time_case(folder: Path, case: Case, photos: list[np.ndarray]) -> dict[Entran
                 script_of(folder, entrant),
                 itertools.cycle(batches),
             )
-    slow = case.stream or case.batch > 1 or case.size == HD or "vgg" in case.model
-    times = race(calls, 3 if slow else 6, turn_seconds=0, turn_calls=1 if slow else 4, warm_up=1)
+    slow = case.stream or case.batch > 1 or case.size == HD
+    calls_a_turn = 1 if slow else 2 if "vgg" in case.model else 2 * PHOTOS
+    times = race(calls, 3 if slow else 8, turn_seconds=0, turn_calls=calls_a_turn, warm_up=1)
     images = STREAM_FRAMES if case.stream else case.batch
     return {entrant: latency.p50_ms / images for entrant, latency in times.items()}
 
