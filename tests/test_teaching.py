@@ -174,11 +174,13 @@ def test_a_long_unpadded_series_loses_all_frames_of_a_held_out_scene(data):
         shift = (-1) ** number * random.integers(2, 5) * (number != 100)
         frame = np.roll(scene, shift, axis=1)
         Image.fromarray(frame).save(data[1] / f"shot{number}.png")
-    for number in (1000, 1001):  # these sort next to frame 100 by their letters alone
-        other = Image.open(data[1] / f"frame00{number - 1000}.jpg")
-        other.transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(data[1] / f"shot{number}.png")
+    others = [f"shot{number}" for number in range(1000, 1010)]  # by letters, these follow shot100
+    for name in others:
+        Image.fromarray(random.integers(0, 256, scene.shape, np.uint8)).save(
+            data[1] / f"{name}.png"
+        )
     found = gather_unlabelled(data[1], read_dataset(DataOptions(data[0]), ["train", "val"]))
-    assert [path.stem for path in found.paths][6:] == ["shot1000", "shot1001"]
+    assert [path.stem for path in found.paths][6:] == others
 
 
 def test_a_students_rate_follows_the_size_of_its_weights():

@@ -1,8 +1,8 @@
 """Gathering unlabelled pictures from a folder or a video, without any that are held out."""
 
-import bisect
 import hashlib
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -17,10 +17,11 @@ from fcnkit.data.dataset import Dataset
 from fcnkit.data.holdout import NEIGHBOURS, frame_order
 from fcnkit.data.layouts.folders import entries_below, looks_like_a_mask
 from fcnkit.data.likeness import copies, thumbnail
+from fcnkit.data.survey import DRAFT_SIDE
 from fcnkit.data.video import VIDEO_SUFFIXES, Video
 from fcnkit.runtime.errors import InputError
 from fcnkit.runtime.files import cache_folder, find_files
-from fcnkit.runtime.image_files import read_image, save_image
+from fcnkit.runtime.image_files import read_image, read_levels, save_image
 from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.sizes import Size
 
@@ -96,25 +97,29 @@ def _around(matches: dict[int, Floats], kept: dict[int, _Picture], training: Flo
     as they are more like it than like any training image."""
     places, found, marks = list(kept), set(), [-math.inf, *matches, math.inf]
     for before, (place, match), after in zip(marks, matches.items(), marks[2:], strict=False):
-        middle = bisect.bisect(places, place)
-        for side in (range(middle - 1, -1, -1), range(middle, len(places))):
-            for other in map(places.__getitem__, side):
-                small, is_near = kept[other].thumbnail, abs(other - place) <= _NEAR_FRAMES
-                least = NEIGHBOURS if is_near else np.tensordot(training, small).max()
-                is_alike = np.vdot(small, match) >= max(least, NEIGHBOURS)
-                if not is_near and not (is_alike and before < other < after):
+        near = range(place - _NEAR_FRAMES, place + _NEAR_FRAMES + 1)
+        found |= {n for n in near if n in kept and np.vdot(kept[n].thumbnail, match) >= NEIGHBOURS}
+        # Further ones, outwards as far as the next match, which takes over from there.
+        earlier = places[bisect_left(places, before) : bisect_left(places, near.start)]
+        later = places[bisect_left(places, near.stop) : bisect_left(places, after)]
+        for side in (reversed(earlier), later):
+            for other in side:
+                small = kept[other].thumbnail
+                if np.vdot(small, match) < max(np.tensordot(training, small).max(), NEIGHBOURS):
                     break
-                if is_alike:
-                    found.add(other)
+                found.add(other)
     return found
 
 
 def _held_out_thumbnails(dataset: Dataset) -> list[Floats]:
-    """The survey's, which suit a shrunk copy, and ones made just as the candidates' are."""
-    validation = dataset.splits["val"]
+    """Two of each: the survey's, which suits a shrunk copy, and one made as a candidate's is."""
+    validation, test = dataset.splits["val"], dataset.layout.splits.get("test", [])
     held = [each.thumbnail for each in validation.facts]
-    for pair in (*validation.pairs, *dataset.layout.splits.get("test", [])):
+    for pair in test:
         with suppress(InputError):  # it cannot be scored either
+            held.append(thumbnail(read_levels(pair.image, at_least=DRAFT_SIDE)))
+    for pair in (*validation.pairs, *test):
+        with suppress(InputError):
             held.append(thumbnail(read_image(pair.image, dataset.spec.value_range)))
     return held
 
