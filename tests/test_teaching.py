@@ -171,7 +171,7 @@ def test_a_long_unpadded_series_loses_all_frames_of_a_held_out_scene(data):
     scene = np.array(Image.open(data[0] / "JPEGImages/val000.jpg"))
     random = np.random.default_rng(0)
     for number in range(80, 121):
-        shift = (-1) ** number * random.integers(2, 5) * (number != 100)
+        shift = (-1) ** number * 6 * (number != 100)
         frame = np.roll(scene, shift, axis=1)
         Image.fromarray(frame).save(data[1] / f"shot{number}.png")
     others = [f"shot{number}" for number in range(1000, 1010)]  # by letters, these follow shot100
