@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fcnkit.core.cpu_count import usable_cores
 from fcnkit.measure.machine import peak_memory_mb
-from fcnkit.runtime.cores import usable_cores
 
 Script = Callable[[np.ndarray], np.ndarray]
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -120,8 +120,8 @@ def pytorch_script(path: Path, precision: str) -> Script:
 
 def fcnkit_script(path: Path, form: str) -> Script:
     from fcnkit import Segmenter
-    from fcnkit.runtime.engines.cpu import CpuEngine
-    from fcnkit.runtime.images import pad
+    from fcnkit.core.images import pad
+    from fcnkit.runtime.engines.cpu.engine import CpuEngine
     from fcnkit.runtime.model_file import ModelFile
 
     engine = CpuEngine(ModelFile.load(path))

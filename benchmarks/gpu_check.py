@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from fcnkit.runtime.files import write_bytes
+from fcnkit.core.files import write_bytes
 
 CHECKOUT = Path(__file__).parent.parent
 GPU_ENGINES = ("trt", "cuda")

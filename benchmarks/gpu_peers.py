@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from onnx import ModelProto, TensorProto
 
+from fcnkit.core.images import Pixels, normalisation, pad, pad_into
+from fcnkit.core.sizes import Size
 from fcnkit.models import Checkpoint
 from fcnkit.runtime.engines.cuda import PROVIDER, cuda_library
+from fcnkit.runtime.engines.tensorrt.library import find_tensorrt
 from fcnkit.runtime.graph.edit import LOGITS, MASK, Writer, assemble, tensor_info
 from fcnkit.runtime.graph.head import write_argmax
-from fcnkit.runtime.images import Pixels, normalisation, pad, pad_into
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.tensorrt.library import find_tensorrt
 
 Script = Callable[[Pixels], np.ndarray]
 Launch = Callable[[], object]

@@ -12,9 +12,9 @@ from PIL import Image
 
 from benchmarks import TRAINED
 from fcnkit import Segmenter
-from fcnkit.runtime.image_files import find_images, read_image
-from fcnkit.runtime.images import resize_image
-from fcnkit.runtime.sizes import Size
+from fcnkit.core.image_files import find_images, read_image
+from fcnkit.core.images import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.runtime.tiles import spans
 
 MODEL, TILE, NEAR = TRAINED / "fcn8s.onnx", 768, 16

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from benchmarks import TRAINED
 from fcnkit import Segmenter
+from fcnkit.core.image_files import read_image
+from fcnkit.core.images import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.data.finding import photographs
 from fcnkit.data.options import DataOptions
 from fcnkit.export import export
 from fcnkit.measure.latency import race
-from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import resize_image
-from fcnkit.runtime.sizes import Size
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.run import train
 from fcnkit.train.start import Start

@@ -18,15 +18,15 @@ from benchmarks import TRAINED
 from benchmarks.cpu_peers import Entrant, file_of, script_of, stream_of
 from benchmarks.race_files import prepare, with_classes
 from benchmarks.weights import checkpoint_for
+from fcnkit.core.confusion import Confusion
+from fcnkit.core.images import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
 from fcnkit.measure.latency import PAUSE_SECONDS, race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture, Checkpoint
-from fcnkit.runtime.confusion import Confusion
-from fcnkit.runtime.images import resize_image
-from fcnkit.runtime.sizes import Size
 from fcnkit.train.arithmetic import fastest_dtype
 
 USUAL, HD = Size(320, 480), Size(1080, 1920)

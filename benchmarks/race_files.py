@@ -12,15 +12,15 @@ import torch
 from onnxruntime import quantization
 
 from benchmarks.cpu_peers import normalised, onnxruntime_script
+from fcnkit.core.image_files import read_image
+from fcnkit.core.images import pad
+from fcnkit.core.spec import ModelSpec
 from fcnkit.export.convert import Converter
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.models.weights import weights_hash
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK, Writer, assemble, tensor_info
-from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import pad
-from fcnkit.runtime.spec import ModelSpec
 
 
 def with_classes(source: Checkpoint, count: int) -> Checkpoint:

@@ -14,20 +14,20 @@ import torch
 from benchmarks import gpu_peers
 from benchmarks.weights import checkpoint_for
 from fcnkit import Segmenter
+from fcnkit.core.images import Pixels
+from fcnkit.core.sizes import Size
 from fcnkit.export.convert import Converter
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.latency import race
-from fcnkit.measure.parity import Case, mosaics
+from fcnkit.measure.verification import Case, mosaics
 from fcnkit.models import Architecture
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.gpu.engine import GpuEngine, mask_shapes
-from fcnkit.runtime.gpu.graph import gpu_graph
+from fcnkit.runtime.engines.gpu.engine import GpuEngine, mask_shapes
+from fcnkit.runtime.engines.gpu.graph import gpu_graph
 from fcnkit.runtime.graph.edit import assemble
 from fcnkit.runtime.graph.half import at_precision
-from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.sizes import Size
 
 MODELS = (Architecture(model="fcn8s"), Architecture(model="fcn32s", upsample="learned"))
 SIZES = (Size(320, 480), Size(1080, 1920))

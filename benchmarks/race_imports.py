@@ -14,16 +14,16 @@ from torchvision.models import segmentation
 
 from benchmarks.cpu_peers import normalised, onnxruntime_script
 from fcnkit import ModelSpec, Segmenter
+from fcnkit.core.image_files import find_images, read_image
+from fcnkit.core.images import resize_image
+from fcnkit.core.sizes import Size
+from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.export.convert import Converter
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.models.backbones import BACKBONES
 from fcnkit.models.weights import load_imagenet_weights
-from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.image_files import find_images, read_image
-from fcnkit.runtime.images import resize_image
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.voc import VOC_CLASSES
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
 
 NETWORKS = {"lraspp_mobilenet_v3_large": "mobilenetv3", "fcn_resnet50": "resnet50"}
 

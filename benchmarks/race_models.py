@@ -10,16 +10,16 @@ import onnxruntime
 from benchmarks.cpu_peers import onnxruntime_script
 from benchmarks.weights import checkpoint_for
 from fcnkit import Segmenter
+from fcnkit.core.image_files import find_images, read_image
+from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.export.convert import Converter
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture
 from fcnkit.models.fcn import ARCHITECTURES
-from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.image_files import find_images, read_image
-from fcnkit.runtime.images import Pixels, resize_image
-from fcnkit.runtime.sizes import Size
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
 
 PHOTO_COUNT = 12
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import fcnkit
 from benchmarks import TRAINED
+from fcnkit.core.image_files import find_images
 from fcnkit.measure.latency import race
-from fcnkit.runtime.image_files import find_images
 
 FOLDER_IMAGES = 100
 STOCK = """

@@ -16,17 +16,17 @@ from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.split import Split
 from fcnkit.measure.latency import race
 from fcnkit.models import FCN, Architecture, Checkpoint
-from fcnkit.runtime.sizes import Size
 from fcnkit.train.arithmetic import fastest_dtype
+from fcnkit.train.distributed import Team
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import CROP, Recipe
-from fcnkit.train.team import Team
 
 IMAGES, CPU = 24, torch.device("cpu")
 TRAIN_AND_PEAK = """

@@ -11,11 +11,11 @@ import numpy as np
 
 from benchmarks import TRAINED
 from fcnkit import Segmenter
+from fcnkit.core.image_files import find_images, read_image
+from fcnkit.core.images import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.data.video import Format, Frame, video_writer
 from fcnkit.measure.latency import race
-from fcnkit.runtime.image_files import find_images, read_image
-from fcnkit.runtime.images import resize_image
-from fcnkit.runtime.sizes import Size
 from fcnkit.workflows.predict_video import predict_video
 
 FRAMES, HD = 10, Size(720, 1280)

@@ -15,7 +15,7 @@ import psutil
 from benchmarks import TRAINED
 from fcnkit import InputError, Segmenter
 from fcnkit.measure.machine import peak_memory_mb
-from fcnkit.measure.parity import answer_from
+from fcnkit.measure.verification import answer_from
 from fcnkit.runtime.parity import Parity
 from fcnkit.workflows.tiny_model import noise, tiny_model, tiny_scores
 

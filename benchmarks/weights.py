@@ -3,9 +3,9 @@
 import torch
 
 from benchmarks import TRAINED
+from fcnkit.core.spec import ModelSpec
+from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.models import FCN, Architecture, Checkpoint
-from fcnkit.runtime.spec import ModelSpec
-from fcnkit.runtime.voc import VOC_CLASSES
 
 
 def checkpoint_for(architecture: Architecture) -> tuple[Checkpoint, str]:

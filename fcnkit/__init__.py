@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fcnkit.runtime.errors import CheckFailedError, FcnkitError, InputError, ModelError, SetupError
+from fcnkit.core.errors import CheckFailedError, FcnkitError, InputError, ModelError, SetupError
 
 if TYPE_CHECKING:
+    from fcnkit.core.spec import ModelSpec
     from fcnkit.runtime.segmentation import Segmentation
     from fcnkit.runtime.segmenter import Segmenter
-    from fcnkit.runtime.spec import ModelSpec
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,10 +23,14 @@ __all__ = [
 ]
 
 # Imported on first use, so that `fcnkit --help` loads neither NumPy nor onnx.
-_LAZY = {"ModelSpec": "spec", "Segmentation": "segmentation", "Segmenter": "segmenter"}
+_LAZY = {
+    "ModelSpec": "core.spec",
+    "Segmentation": "runtime.segmentation",
+    "Segmenter": "runtime.segmenter",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'fcnkit' has no attribute {name!r}")
-    return getattr(import_module(f"fcnkit.runtime.{_LAZY[name]}"), name)
+    return getattr(import_module(f"fcnkit.{_LAZY[name]}"), name)

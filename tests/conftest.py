@@ -6,11 +6,11 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 
+from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import export
 from fcnkit.models import Architecture
-from fcnkit.runtime.gpu import device
-from fcnkit.runtime.sizes import Size
+from fcnkit.runtime.engines.gpu import device
 from fcnkit.workflows.tiny_model import tiny_model
 from tests.helpers import CHECKOUT, lively_checkpoint, run, skip_with_a_gpu
 

@@ -16,8 +16,8 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import runtime
 
-from fcnkit.runtime.gpu.engine import GpuEngine
-from fcnkit.runtime.gpu.graph import CHANNEL_ORDER, gpu_graph
+from fcnkit.runtime.engines.gpu.engine import GpuEngine
+from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER, gpu_graph
 from fcnkit.runtime.ort import open_session
 
 DEVICE_BYTES = 1 << 40

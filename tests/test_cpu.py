@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fcnkit import InputError, Segmenter
-from fcnkit.runtime.cores import usable_cores
+from fcnkit.core.cpu_count import usable_cores
 from fcnkit.workflows.tiny_model import noise
 
 

@@ -7,14 +7,14 @@ import pytest
 from PIL import Image, ImageFilter
 
 from fcnkit import InputError, ModelSpec
+from fcnkit.core.sizes import Size
+from fcnkit.core.voc import VOC_COLOURS
 from fcnkit.data.dataset import read_dataset
-from fcnkit.data.doubts import suggested_max_side
-from fcnkit.data.legend import parse_classes
+from fcnkit.data.labels.class_file import parse_classes
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import CLASSES, draw_shapes
+from fcnkit.data.warnings import suggested_max_side
 from fcnkit.runtime.segmentation import palette_image
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.voc import VOC_COLOURS
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import fcnkit, training_split
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from PIL import Image
 
+from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
-from fcnkit.runtime.sizes import Size
 from tests import their_networks as theirs
 from tests.helpers import CHECKOUT, fcnkit, write_video
 from tests.test_import import from_jetson, made, save_onnx

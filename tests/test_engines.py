@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from fcnkit import InputError, Segmenter
-from fcnkit.measure.parity import compare
+from fcnkit.core.errors import CheckFailedError
+from fcnkit.measure.verification import compare
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.errors import CheckFailedError
-from fcnkit.runtime.gpu.device import Gpu
-from fcnkit.runtime.gpu.engine import GpuEngine
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.engines.gpu.device import Gpu
+from fcnkit.runtime.engines.gpu.engine import GpuEngine
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import CHECKS, GPU_CHECKS, any_size
 from fcnkit.workflows.tiny_model import noise, tiny_scores
@@ -39,7 +39,7 @@ def test_contract(engine, check, monkeypatch):
         return
     if engine.name == "simulated":
         monkeypatch.setattr("fcnkit.workflows.engine_checks.SOAK_FRAMES", 300)
-        monkeypatch.setattr("fcnkit.runtime.gpu.launcher.IDLE_FRAMES_BEFORE_EVICTION", 8)
+        monkeypatch.setattr("fcnkit.runtime.engines.gpu.launcher.IDLE_FRAMES_BEFORE_EVICTION", 8)
     check(engine)
 
 

@@ -14,7 +14,7 @@ from fcnkit import CheckFailedError, InputError, ModelError, ModelSpec, Segmente
 from fcnkit.export import convert, export
 from fcnkit.export.passes.mask_output import cell_kernel
 from fcnkit.models.fcn import _upsampling
-from fcnkit.runtime.engines.cpu_head import CpuHead
+from fcnkit.runtime.engines.cpu.head import CpuHead
 from fcnkit.runtime.graph.edit import sides
 from fcnkit.runtime.graph.head import Head
 from fcnkit.runtime.model_file import ModelFile

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fcnkit import FcnkitError, InputError, ModelError, Segmenter
+from fcnkit.core.files import atomic_write
 from fcnkit.models import load_model
-from fcnkit.runtime.files import atomic_write
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import CHECKOUT, fcnkit
 

@@ -6,13 +6,13 @@ import pytest
 from onnx import TensorProto
 
 from fcnkit import InputError, Segmenter
-from fcnkit.measure.parity import compare
+from fcnkit.core.image_files import find_images, read_image
+from fcnkit.measure.verification import compare
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores
-from fcnkit.runtime.engines.cpu import CpuEngine
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.graph import half, ranges
 from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
-from fcnkit.runtime.image_files import find_images, read_image
 from fcnkit.runtime.model_file import ModelFile
 from tests.helpers import change_constant, fcnkit, nodes, real_data
 

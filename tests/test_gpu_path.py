@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from fcnkit import InputError, Segmenter, SetupError
-from fcnkit.measure.parity import compare
-from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.gpu import launcher
-from fcnkit.runtime.gpu.device import Gpu
+from fcnkit.measure.verification import compare
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.engines.gpu import launcher
+from fcnkit.runtime.engines.gpu.device import Gpu
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import expect_right
 from fcnkit.workflows.tiny_model import noise

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from fcnkit import FcnkitError, InputError, Segmenter
-from fcnkit.runtime import image_files
-from fcnkit.runtime.files import find_files
-from fcnkit.runtime.image_files import open_image, read_image, read_levels, upright_size
+from fcnkit.core import image_files
+from fcnkit.core.files import find_files
+from fcnkit.core.image_files import open_image, read_image, read_levels, upright_size
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import edited, real_data
 

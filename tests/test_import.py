@@ -14,13 +14,13 @@ from safetensors.torch import save_file
 from torch.nn.functional import interpolate, pad
 
 from fcnkit import CheckFailedError, InputError, ModelError, ModelSpec, Segmenter
+from fcnkit.core.sizes import Size
+from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import Statement, export
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.voc import VOC_CLASSES
 from fcnkit.workflows.tiny_model import noise
 from tests import their_networks as theirs
 from tests.helpers import CHECKOUT, enlivened, fcnkit, heavy, imagenet_backbone, run

@@ -13,19 +13,19 @@ from PIL import Image
 from torch import nn
 
 from fcnkit import CheckFailedError, InputError, ModelSpec, Segmenter
+from fcnkit.core.sizes import Size
 from fcnkit.data.finding import photographs
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import export
-from fcnkit.export.calibration import Observed, Samples, pieces
 from fcnkit.export.convert import Converter
-from fcnkit.export.passes import qdq
-from fcnkit.export.passes.int8 import Int8Plan
+from fcnkit.export.int8 import qdq
+from fcnkit.export.int8.calibration import Observed, Samples, pieces
+from fcnkit.export.int8.quantise import Int8Plan
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.models import Checkpoint
-from fcnkit.runtime.engines.cpu import CpuEngine
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.graph.edit import attributes, constant_value
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.sizes import Size
 from tests.helpers import change_constant, edited, fcnkit, nodes
 from tests.test_models import tensorrt_10_violations
 

@@ -12,10 +12,10 @@ from torch import nn
 from fcnkit import InputError, ModelSpec, Segmenter
 from fcnkit.export import export
 from fcnkit.models.reference import numpy_scores
-from fcnkit.runtime import fitting
+from fcnkit.runtime import resizing
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.gpu.device import Gpu
+from fcnkit.runtime.engines.gpu.device import Gpu
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.tiles import spans
@@ -85,14 +85,14 @@ def test_past_the_profile_or_the_limit_an_image_is_tiled(model, monkeypatch):
     segment = Segmenter(model, "cpu")
     segment._engine.profile = Profile.of(max_size=(256, 320))
     assert sizes_run(segment, monkeypatch) <= 320
-    monkeypatch.setattr(fitting, "WHOLE_PIXELS", 100_000)
-    monkeypatch.setattr(fitting, "TILE", 256)
+    monkeypatch.setattr(resizing, "WHOLE_PIXELS", 100_000)
+    monkeypatch.setattr(resizing, "TILE", 256)
     assert sizes_run(Segmenter(model, "cpu"), monkeypatch) <= 256
 
 
 def test_a_network_with_global_pooling_is_tiled_only_on_request(tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "WHOLE_PIXELS", 100_000)
-    monkeypatch.setattr(fitting, "TILE", 256)
+    monkeypatch.setattr(resizing, "WHOLE_PIXELS", 100_000)
+    monkeypatch.setattr(resizing, "TILE", 256)
     pooled = export(network(Pooled()), SPEC, tmp_path / "m.onnx")
     assert pooled.spec.margin is None
     assert sizes_run(Segmenter(pooled, "cpu"), monkeypatch) == 530

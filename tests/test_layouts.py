@@ -9,11 +9,11 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from fcnkit import InputError
+from fcnkit.core.voc import VOC_CLASSES, VOC_COLOURS
 from fcnkit.data.dataset import examine, read_dataset
 from fcnkit.data.finding import photographs
 from fcnkit.data.options import DataOptions
 from fcnkit.runtime.segmentation import palette_image
-from fcnkit.runtime.voc import VOC_CLASSES, VOC_COLOURS
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import real_data
 

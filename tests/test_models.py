@@ -10,18 +10,18 @@ from onnx import TensorProto, checker, shape_inference
 
 from fcnkit.export.convert import Converter
 from fcnkit.export.sources.module import ModuleSource
-from fcnkit.measure.parity import CASES, compare, mosaics
+from fcnkit.measure.verification import CASES, compare, mosaics
 from fcnkit.models import FCN, Architecture
 from fcnkit.models.fcn import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.weights import load_imagenet_weights
-from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.gpu.graph import gpu_graph
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.engines.gpu.graph import gpu_graph
+from fcnkit.runtime.engines.tensorrt.build import build_engine, fingerprint
+from fcnkit.runtime.engines.tensorrt.library import find_tensorrt
 from fcnkit.runtime.graph.edit import attributes
 from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.profile import Profile
-from fcnkit.runtime.tensorrt.build import build_engine, fingerprint
-from fcnkit.runtime.tensorrt.library import find_tensorrt
 from tests.helpers import enlivened, heavy, lively_checkpoint
 
 EVERY_RUN = (

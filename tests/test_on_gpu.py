@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from fcnkit import Segmenter
+from fcnkit.core.sizes import Size
 from fcnkit.data.finding import photographs
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.convert import Converter
 from fcnkit.export.sources.module import ModuleSource
-from fcnkit.measure.parity import CASES, MEDIUM, compare, mosaics
+from fcnkit.measure.verification import CASES, MEDIUM, compare, mosaics
 from fcnkit.models import Checkpoint
 from fcnkit.models.fcn import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.sizes import Size
 from fcnkit.workflows.engine_checks import expect_right
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import fcnkit, lively_checkpoint, skip_without

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fcnkit import CheckFailedError, InputError, Segmenter
+from fcnkit.core.sizes import Size
 from fcnkit.runtime.enlarge import enlarge_mask
-from fcnkit.runtime.sizes import Size
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import change_constant, edited, nodes
 

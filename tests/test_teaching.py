@@ -10,23 +10,23 @@ import torch
 from PIL import Image
 from transformers import Dinov2Config, Dinov2Model
 
+from fcnkit.core.errors import SetupError
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
 from fcnkit.models import FCN, Architecture, Checkpoint, load_model
 from fcnkit.models.weights import weights_hash
-from fcnkit.runtime.errors import SetupError
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec
 from fcnkit.train import resume
 from fcnkit.train.batches import Batches
+from fcnkit.train.distributed import Team
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.start import Start
 from fcnkit.train.teaching import lessons, mimic
 from fcnkit.train.teaching.lessons import Lessons
-from fcnkit.train.team import Team
 from tests.helpers import enlivened, fcnkit, skip_with_a_gpu, write_video
 
 

@@ -14,13 +14,13 @@ from onnx import helper
 from PIL import Image
 
 from fcnkit import CheckFailedError, InputError, ModelError, Segmenter
-from fcnkit.runtime.engines import trt as trt_engine
+from fcnkit.core.sizes import Size
+from fcnkit.runtime.engines.tensorrt import cache, library
+from fcnkit.runtime.engines.tensorrt import engine as trt_engine
+from fcnkit.runtime.engines.tensorrt.build import build_engine
+from fcnkit.runtime.engines.tensorrt.files import BuiltEngine
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.profile import Profile
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.tensorrt import cache, library
-from fcnkit.runtime.tensorrt.build import build_engine
-from fcnkit.runtime.tensorrt.files import BuiltEngine
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import change_constant, edited, fcnkit, nodes, skip_with_a_gpu
 
@@ -178,7 +178,7 @@ def test_processes_that_race_leave_a_whole_entry(engine_file, tmp_path, monkeypa
     monkeypatch.setenv("FCNKIT_CACHE", str(tmp_path / "cache"))
     script = f"""
 import os, pathlib, dataclasses
-from fcnkit.runtime.tensorrt.cache import *
+from fcnkit.runtime.engines.tensorrt.cache import *
 built = BuiltEngine.load(pathlib.Path({str(engine_file)!r}))
 for _ in range(30):
     cache_engine(dataclasses.replace(built, plan=os.urandom(1 << 18)))

@@ -14,17 +14,17 @@ from PIL import Image
 from safetensors.torch import save_file
 from sklearn import metrics
 
+from fcnkit.core.confusion import Confusion
+from fcnkit.core.sizes import Size
 from fcnkit.measure.accuracy import Scores
 from fcnkit.models import Architecture, Checkpoint, load_model
 from fcnkit.models.weights import weights_hash
-from fcnkit.runtime.confusion import Confusion
-from fcnkit.runtime.sizes import Size
 from fcnkit.train import objective, resume
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Crops, Visit
+from fcnkit.train.distributed import Team
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
-from fcnkit.train.team import Team
 from fcnkit.train.winograd import winograd_convolutions
 from tests.helpers import (
     CHECKOUT,

@@ -8,25 +8,25 @@ import torch
 from PIL import Image
 
 from fcnkit import Segmenter
+from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.unlabelled import Unlabelled
 from fcnkit.export.convert import Converter
-from fcnkit.export.passes.int8 import Int8Plan
+from fcnkit.export.int8.quantise import Int8Plan
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.measure.accuracy import Scores
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint
 from fcnkit.models.engine import TorchEngine
-from fcnkit.runtime.sizes import Size
 from fcnkit.train import distil
 from fcnkit.train.batches import Batches
+from fcnkit.train.distributed import Team
 from fcnkit.train.prune import prune
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.teaching.lessons import Lessons
-from fcnkit.train.team import Team
-from fcnkit.workflows.tune import judged, search
+from fcnkit.workflows.tune import search, validation
 from fcnkit.workflows.tune.trials import Budget
 from tests.helpers import fcnkit, heavy, lively_checkpoint, training_split
 
@@ -214,11 +214,11 @@ def test_the_judge_sees_no_copy_of_train_and_every_class(tmp_path, monkeypatch, 
         mask.paste(0, (0, 0, 96, 64))
         mask.paste(3 if number == 2 else 1, (0, 0, 20, 20))
         mask.save(path)
-    monkeypatch.setattr(judged, "MAX_IMAGES", 3)
-    monkeypatch.setattr(judged.log, "handlers", [caplog.handler])
-    part = judged.judged_part(*splits())
+    monkeypatch.setattr(validation, "MAX_IMAGES", 3)
+    monkeypatch.setattr(validation.log, "handlers", [caplog.handler])
+    part = validation.judged_part(*splits())
     assert [pair.image.stem[-1] for pair in part.pairs] == ["1", "2", "3", "5"]
     assert f"does not show {part.spec.classes[2]}," in caplog.text
     validation, training = splits()
-    assert len(judged.judged_part(validation.part(slice(1)), training)) == 1
+    assert len(validation.judged_part(validation.part(slice(1)), training)) == 1
     assert "most of val looks like train" in caplog.text

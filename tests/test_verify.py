@@ -5,7 +5,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from fcnkit import ModelSpec
-from fcnkit.measure.parity import answer_from
+from fcnkit.measure.verification import answer_from
 from fcnkit.models import Architecture
 from fcnkit.runtime.parity import Answer, Parity
 from tests.helpers import CLASSES, change_constant, edited, fcnkit, lively_checkpoint, nodes

@@ -29,7 +29,7 @@ def verify(
 
     Example: fcnkit verify fcn8s.onnx --reference fcn8s.pt
     """
-    from fcnkit.data.statement import Statement
+    from fcnkit.importers.options import Statement
     from fcnkit.runtime.engines.base import EngineOptions
     from fcnkit.workflows.verify import verify
 

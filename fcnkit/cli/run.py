@@ -37,8 +37,8 @@ def bench(
 
     Example: fcnkit bench fcn8s.onnx --engine cpu --size 320x480 --size 1080x1920
     """
+    from fcnkit.core.sizes import Size
     from fcnkit.runtime.engines.base import EngineOptions
-    from fcnkit.runtime.sizes import Size
     from fcnkit.workflows.bench import Workload, bench
 
     sizes = [Size.parse(text) for text in size or []]

@@ -54,7 +54,7 @@ def train(
 
     Example: fcnkit train my-export -o fcn8s.pt
     """
-    from fcnkit.runtime.sizes import Size
+    from fcnkit.core.sizes import Size
     from fcnkit.train.recipe import Recipe
     from fcnkit.train.run import train
     from fcnkit.train.start import Start

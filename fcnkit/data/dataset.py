@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.spec import ModelSpec
 from fcnkit.data.finding import find_layout
 from fcnkit.data.holdout import Holdout, held_out_before, hold_out, mark_of
+from fcnkit.data.labels.class_file import stated_legend
+from fcnkit.data.labels.class_map import decide
+from fcnkit.data.labels.masks import MaskReader
 from fcnkit.data.layouts.base import SPLIT_WORDS, Layout
-from fcnkit.data.legend import stated_legend
-from fcnkit.data.masks import MaskReader
-from fcnkit.data.meaning import decide
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
 from fcnkit.data.survey import Facts, survey, value_range
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.spec import ModelSpec
 
 ALL = "all"  # a split of every labelled image
 

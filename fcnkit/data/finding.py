@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.files import find_files
+from fcnkit.data.labels.class_file import own_legend
 from fcnkit.data.layouts.base import SPLIT_WORDS, Layout
 from fcnkit.data.layouts.cityscapes import find_cityscapes
 from fcnkit.data.layouts.coco import find_coco
@@ -15,10 +18,7 @@ from fcnkit.data.layouts.folders import (
     looks_like_a_mask,
     pair_up,
 )
-from fcnkit.data.legend import own_legend
 from fcnkit.data.options import DataOptions
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import find_files
 
 _TOOLS = {
     "labelmap.txt": "CVAT segmentation masks",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcnkit.data.likeness import alike, copies
+from fcnkit.data.near_duplicates import alike, copies
 from fcnkit.data.survey import Facts
 
 SHARE, MAX_IMAGES = 0.2, 500

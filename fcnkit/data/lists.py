@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fcnkit.runtime.errors import InputError
+from fcnkit.core.errors import InputError
 
 MAX_LIST_BYTES = 64 << 20
 

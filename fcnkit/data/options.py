@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fcnkit.runtime.errors import InputError, check_choice
+from fcnkit.core.errors import InputError, check_choice
 
 
 @dataclass(frozen=True)

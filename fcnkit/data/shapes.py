@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from fcnkit.core.files import write_bytes
+from fcnkit.core.image_files import save_image
+from fcnkit.core.sizes import Size
+from fcnkit.core.voc import VOC_COLOURS
+from fcnkit.data.labels.class_file import CLASS_FILE
 from fcnkit.data.layouts.folders import VOC_IMAGES, VOC_LISTS, VOC_MASKS
-from fcnkit.data.legend import CLASS_FILE
-from fcnkit.runtime.files import write_bytes
-from fcnkit.runtime.image_files import save_image
 from fcnkit.runtime.segmentation import palette_image
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.voc import VOC_COLOURS
 
 CLASSES = ("background", "disc", "box", "triangle")
 _TINTS = {1: (200, 90, 70), 2: (80, 170, 110), 3: (90, 110, 210)}

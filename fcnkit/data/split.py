@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.image_files import read_image
+from fcnkit.core.images import Pixels
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
+from fcnkit.data.labels.masks import MaskReader
 from fcnkit.data.layouts.base import Pair
-from fcnkit.data.masks import MaskReader
 from fcnkit.data.survey import Facts
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import Pixels
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from fcnkit.core.cpu_count import usable_cores
+from fcnkit.core.errors import InputError
+from fcnkit.core.image_files import open_image, orientation, read_levels, upright_size
+from fcnkit.core.images import Floats
+from fcnkit.core.sizes import Size
+from fcnkit.data.labels.masks import SNAP_REMEDY, Keys, MaskReader
 from fcnkit.data.layouts.base import Pair
-from fcnkit.data.likeness import thumbnail
-from fcnkit.data.masks import SNAP_REMEDY, Keys, MaskReader
-from fcnkit.runtime.cores import usable_cores
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.image_files import open_image, orientation, read_levels, upright_size
-from fcnkit.runtime.images import Floats
-from fcnkit.runtime.sizes import Size
+from fcnkit.data.near_duplicates import thumbnail
 
 MAX_KEYS = 1024  # in one mask
 MAX_THREADS = 8

@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.files import cache_folder, find_files
+from fcnkit.core.image_files import read_image, read_levels, save_image
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.holdout import NEIGHBOURS, frame_order
 from fcnkit.data.layouts.folders import entries_below, looks_like_a_mask
-from fcnkit.data.likeness import copies, thumbnail
+from fcnkit.data.near_duplicates import copies, thumbnail
 from fcnkit.data.survey import DRAFT_SIDE
 from fcnkit.data.video import VIDEO_SUFFIXES, Video
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import cache_folder, find_files
-from fcnkit.runtime.image_files import read_image, read_levels, save_image
-from fcnkit.runtime.images import Floats, Pixels
-from fcnkit.runtime.sizes import Size
 
 MAX_PICTURES = 50_000
 SECONDS_A_FRAME = 0.25  # at least

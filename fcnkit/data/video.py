@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fcnkit.runtime.errors import InputError, require
-from fcnkit.runtime.files import atomic_write
-from fcnkit.runtime.images import Pixels
+from fcnkit.core.errors import InputError, require
+from fcnkit.core.files import atomic_write
+from fcnkit.core.images import Pixels
 
 VIDEO_SUFFIXES = (
     ".mp4",

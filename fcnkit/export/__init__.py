@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fcnkit.data.statement import Statement
     from fcnkit.export.pipeline import Exported, export
+    from fcnkit.importers.options import Statement
 
 __all__ = ["Exported", "Statement", "export"]
 

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from fcnkit.export.calibration import Observed, observe, pieces
+from fcnkit.core.images import Floats, Pixels, pad
+from fcnkit.core.sizes import Size
+from fcnkit.export.int8.calibration import Observed, observe, pieces
+from fcnkit.export.int8.quantise import Int8Plan
 from fcnkit.export.passes.byte_input import take_bytes
 from fcnkit.export.passes.fixed_scales import fix_scales
-from fcnkit.export.passes.int8 import Int8Plan
 from fcnkit.export.passes.mask_output import give_mask
-from fcnkit.export.reach import measure_margin
+from fcnkit.export.receptive_field import measure_margin
 from fcnkit.export.sources.base import Source
-from fcnkit.measure.parity import answer_from
+from fcnkit.measure.verification import answer_from
 from fcnkit.runtime.graph.edit import IMAGE
 from fcnkit.runtime.graph.ranges import measure_peaks, ranges_record
-from fcnkit.runtime.images import Floats, Pixels, pad
 from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
 from fcnkit.runtime.ort import open_session, session_options
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.sizes import Size
 
 SENSITIVITY_IMAGES, SENSITIVITY_SIDE = 3, 256
 

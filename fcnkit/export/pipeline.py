@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fcnkit.core.errors import CheckFailedError, InputError, ModelError, check_choice
+from fcnkit.core.files import PathLike, check_output
+from fcnkit.core.images import Pixels
+from fcnkit.core.spec import EXTRAS, INT8_TARGETS, PRECISIONS, ModelSpec
 from fcnkit.data.finding import photographs
-from fcnkit.data.statement import Statement
-from fcnkit.export.calibration import Samples, pieces
 from fcnkit.export.convert import Converter
+from fcnkit.export.int8.calibration import Samples, pieces
 from fcnkit.export.sources.base import Source, open_source
-from fcnkit.measure.parity import CASES, MEDIUM, Case, compare, mosaics
-from fcnkit.runtime.engines.cpu import CpuEngine
-from fcnkit.runtime.errors import CheckFailedError, InputError, ModelError, check_choice
-from fcnkit.runtime.files import PathLike, check_output
+from fcnkit.importers.options import Statement
+from fcnkit.measure.verification import CASES, MEDIUM, Case, compare, mosaics
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
-from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
 from fcnkit.runtime.ort import onnxruntime
 from fcnkit.runtime.parity import Parity
-from fcnkit.runtime.spec import EXTRAS, INT8_TARGETS, PRECISIONS, ModelSpec
 
 if TYPE_CHECKING:
     from torch import nn

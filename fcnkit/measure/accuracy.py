@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fcnkit.core.confusion import Confusion
+from fcnkit.core.images import Pixels
 from fcnkit.data.split import Split
-from fcnkit.runtime.confusion import Confusion
-from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.segmenter import Segmenter
 
 

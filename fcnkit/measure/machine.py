@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fcnkit import __version__
-from fcnkit.runtime.cores import usable_cores
+from fcnkit.core.cpu_count import usable_cores
 
 
 def describe_machine() -> dict[str, str | int]:

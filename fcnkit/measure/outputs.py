@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fcnkit.runtime.errors import ModelError
-from fcnkit.runtime.images import Floats
-from fcnkit.runtime.sizes import Size
+from fcnkit.core.errors import ModelError
+from fcnkit.core.images import Floats
+from fcnkit.core.sizes import Size
 
 MAIN_OUTPUTS = ("out", "logits", "output", "seg", "scores", "pred", "mask")
 LEAST_PROBABILITY = 1e-4  # fp16 holds this; a class that is less likely wins no pixel

@@ -1,6 +1,6 @@
 """Networks, checkpoints and the PyTorch engine."""
 
-from fcnkit.runtime.errors import require
+from fcnkit.core.errors import require
 
 require("torchvision", extra="train", purpose="Working with a PyTorch model")
 

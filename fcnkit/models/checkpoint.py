@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from fcnkit.data.statement import Statement
+from fcnkit.core.errors import InputError, ModelError
+from fcnkit.core.files import PathLike, set_aside
+from fcnkit.core.sizes import GRID
+from fcnkit.core.spec import ModelSpec, check_format
+from fcnkit.importers.options import Statement
 from fcnkit.models.fcn import FCN, Architecture, Network
 from fcnkit.models.foreign import build_network
 from fcnkit.models.importers import recognise
 from fcnkit.models.weights import fill, read_tensors, write_tensors
-from fcnkit.runtime.errors import InputError, ModelError
-from fcnkit.runtime.files import PathLike, set_aside
-from fcnkit.runtime.sizes import GRID
-from fcnkit.runtime.spec import ModelSpec, check_format
 
 CHECKPOINT_FORMAT = 1
 

@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.images import Pixels, own_rgb
+from fcnkit.core.spec import ModelSpec
 from fcnkit.models.reference import best_classes, full_size_scores
 from fcnkit.runtime.engines.base import Engine, FinishedRun, Run, check_finite
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.images import Pixels, own_rgb
-from fcnkit.runtime.spec import ModelSpec
 
 
 class TorchEngine(Engine):

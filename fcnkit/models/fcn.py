@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from fcnkit.core.errors import check_choice
 from fcnkit.models.backbones import BACKBONES, Features
-from fcnkit.runtime.errors import check_choice
 
 SKIP_STRIDES = {"fcn32s": (), "fcn16s": (16,), "fcn8s": (16, 8)}
 # Other people's networks, which `foreign.py` builds. The paper's have so many skips.

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fcnkit.core.errors import InputError, ModelError
+from fcnkit.core.spec import IMAGENET, Normalisation
 from fcnkit.models.fcn import TORCHVISION_MODEL, Architecture
-from fcnkit.runtime.errors import InputError, ModelError
-from fcnkit.runtime.spec import IMAGENET, Normalisation
 
 Tensors = dict[str, Tensor]
 

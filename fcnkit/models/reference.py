@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fcnkit.runtime.images import Floats, Pixels
-from fcnkit.runtime.spec import ModelSpec
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.spec import ModelSpec
 
 
 def standardise(images: Tensor, spec: ModelSpec) -> Tensor:

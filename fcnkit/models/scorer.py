@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fcnkit.core.errors import CheckFailedError, ModelError
+from fcnkit.core.sizes import Size
 from fcnkit.measure.outputs import (
     LEAST_PROBABILITY,
     MAIN_OUTPUTS,
@@ -14,8 +16,6 @@ from fcnkit.measure.outputs import (
     is_resized,
     main_place,
 )
-from fcnkit.runtime.errors import CheckFailedError, ModelError
-from fcnkit.runtime.sizes import Size
 
 _SIZES = (Size(96, 128), Size(192, 160))
 _COMMON_SIZES = (Size(224, 224), Size(256, 256), Size(320, 480), Size(512, 512))

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from fcnkit.core.errors import InputError
 from fcnkit.models.importers import Tensors, state_dict_in
 from fcnkit.models.weights import fill, read_tensors
-from fcnkit.runtime.errors import InputError
 
 _COUNT_NAMES = ("num_classes", "n_classes", "n_class", "classes", "num_class")
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fcnkit.core.errors import ModelError, SetupError, require
+from fcnkit.core.files import PathLike, write_bytes
 from fcnkit.models.backbones import BACKBONES, Backbone
-from fcnkit.runtime.errors import ModelError, SetupError, require
-from fcnkit.runtime.files import PathLike, write_bytes
 
 
 class _Ignored:

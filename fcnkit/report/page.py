@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fcnkit.core.files import write_bytes
+from fcnkit.core.images import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.data.split import Split
 from fcnkit.measure.accuracy import Scores
 from fcnkit.report.pictures import CELL, tinted
-from fcnkit.runtime.files import write_bytes
-from fcnkit.runtime.images import resize_image
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.runtime.sizes import Size
 
 SHOWN = 6  # best images, and as many worst
 MAX_MATRIX_CLASSES = 60

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from fcnkit.runtime.images import Pixels, resize_image, resize_mask
+from fcnkit.core.images import Pixels, resize_image, resize_mask
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
+from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
 from fcnkit.runtime.segmentation import Segmentation, palette_image
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec
-from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 CELL = 256
 _GAP, _CAPTION, _SHEET_COLUMNS = 4, 24, 6

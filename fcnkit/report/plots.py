@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fcnkit.runtime.errors import require
-from fcnkit.runtime.files import atomic_write
+from fcnkit.core.errors import require
+from fcnkit.core.files import atomic_write
 
 
 class Point(NamedTuple):

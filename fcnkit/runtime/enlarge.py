@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from fcnkit.runtime.images import Floats, Pixels, with_edges
-from fcnkit.runtime.sizes import Size
+from fcnkit.core.images import Floats, Pixels, with_edges
+from fcnkit.core.sizes import Size
 
 _BAND_PIXELS = 1 << 20
 _UNDECIDED = np.uint8(255)

@@ -9,12 +9,12 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper
 
-from fcnkit.runtime.errors import ModelError
-from fcnkit.runtime.files import PathLike, write_bytes
+from fcnkit.core.errors import ModelError
+from fcnkit.core.files import PathLike, write_bytes
+from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
 from fcnkit.runtime.graph.head import Head, find_head
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.spec import ModelSpec
 
 SPEC_KEY, PROBES_KEY, RANGES_KEY = "fcnkit", "fcnkit.probes", "fcnkit.ranges"
 MAX_MODEL_BYTES = 2**31 - 1  # protobuf's own limit

@@ -7,8 +7,8 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 
-from fcnkit.runtime.cores import usable_cores
-from fcnkit.runtime.errors import FcnkitError, ModelError, require
+from fcnkit.core.cpu_count import usable_cores
+from fcnkit.core.errors import FcnkitError, ModelError, require
 from fcnkit.runtime.graph.edit import assemble
 
 CPU_PROVIDER = "CPUExecutionProvider"

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcnkit.runtime.confusion import Confusion
-from fcnkit.runtime.images import Floats, Pixels
-from fcnkit.runtime.spec import ModelSpec
+from fcnkit.core.confusion import Confusion
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.spec import ModelSpec
 
 
 class Gate(NamedTuple):

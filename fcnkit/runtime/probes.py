@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fcnkit.runtime.errors import InputError, ModelError
-from fcnkit.runtime.image_files import open_image
-from fcnkit.runtime.images import Pixels
+from fcnkit.core.errors import InputError, ModelError
+from fcnkit.core.image_files import open_image
+from fcnkit.core.images import Pixels
+from fcnkit.core.sizes import Size
 from fcnkit.runtime.parity import Answer
-from fcnkit.runtime.sizes import Size
 
 _MAX_STORED_PIXELS = 1 << 26  # a graph of fixed size has probes of that size
 _STEPS_PER_HALVING = 8  # a lead is stored as one byte on a logarithmic scale

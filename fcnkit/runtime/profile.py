@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.sizes import GRID, Size, SizeLike
-from fcnkit.runtime.spec import ModelSpec
+from fcnkit.core.errors import InputError
+from fcnkit.core.sizes import GRID, Size, SizeLike
+from fcnkit.core.spec import ModelSpec
 
 DEFAULT_MIN, DEFAULT_OPT, DEFAULT_MAX = Size(GRID, GRID), Size(736, 1280), Size(1920, 1920)
 MAX_BATCH = 256

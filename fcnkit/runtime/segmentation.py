@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from fcnkit.core.errors import InputError, check_choice
+from fcnkit.core.files import PathLike, check_output
+from fcnkit.core.image_files import save_image
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.spec import ModelSpec
+from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
 from fcnkit.runtime.engines.base import Run
-from fcnkit.runtime.errors import InputError, check_choice
-from fcnkit.runtime.files import PathLike, check_output
-from fcnkit.runtime.image_files import save_image
-from fcnkit.runtime.images import Floats, Pixels
-from fcnkit.runtime.spec import ModelSpec
-from fcnkit.runtime.voc import VOC_COLOURS, VOID, Colour
 
 if TYPE_CHECKING:
-    from fcnkit.runtime.gpu.arrays import DeviceArray
+    from fcnkit.runtime.engines.gpu.arrays import DeviceArray
 
 _BAND_PIXELS = 1 << 15  # which stay in the cache
 PREDICTED = "model-labelled by fcnkit"  # in a saved mask, which tells it from one that is not

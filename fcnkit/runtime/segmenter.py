@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fcnkit.core.errors import InputError, check_choice
+from fcnkit.core.files import PathLike
+from fcnkit.core.image_files import read_image
+from fcnkit.core.images import Pixels, as_rgb
+from fcnkit.core.sizes import Size, SizeLike, check_max_side
+from fcnkit.core.spec import CHANNEL_ORDERS, ModelSpec
 from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, EngineOptions, Run
 from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.errors import InputError, check_choice
-from fcnkit.runtime.files import PathLike
-from fcnkit.runtime.fitting import Fitter
-from fcnkit.runtime.gpu.arrays import is_on_gpu
-from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import Pixels, as_rgb
-from fcnkit.runtime.latest import LatestFrames
+from fcnkit.runtime.engines.gpu.arrays import is_on_gpu
+from fcnkit.runtime.frame_reader import LatestFrames
 from fcnkit.runtime.profile import Profile
+from fcnkit.runtime.resizing import Fitter
 from fcnkit.runtime.segmentation import Segmentation
-from fcnkit.runtime.sizes import Size, SizeLike, check_max_side
-from fcnkit.runtime.spec import CHANNEL_ORDERS, ModelSpec
 
 WARM_UP_FRAMES = 4  # enough for a GPU engine to capture its graph
 _FILES = (str, os.PathLike, bytes, Image.Image)

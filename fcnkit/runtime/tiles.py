@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fcnkit.core.images import Pixels
+from fcnkit.core.sizes import GRID, Size, round_up
 from fcnkit.runtime.engines.base import Engine, FinishedRun, Run
-from fcnkit.runtime.images import Pixels
-from fcnkit.runtime.sizes import GRID, Size, round_up
 
 
 class Span(NamedTuple):

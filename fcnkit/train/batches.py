@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from fcnkit.runtime.spec import ModelSpec
+from fcnkit.core.spec import ModelSpec
 from fcnkit.train.crops import Batch, Crops, Examples, Visit
+from fcnkit.train.distributed import Team
 from fcnkit.train.recipe import Recipe
-from fcnkit.train.team import Team
 
 MAX_WORKERS = 8
 PASTING = 0.5  # the share of crops that get an object from another

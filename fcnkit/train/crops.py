@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
+from fcnkit.core.images import Pixels, own_rgb
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
+from fcnkit.core.voc import VOID
 from fcnkit.data.split import Split
-from fcnkit.runtime.images import Pixels, own_rgb
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec
-from fcnkit.runtime.voc import VOID
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.teaching.lessons import Lessons
 

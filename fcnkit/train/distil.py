@@ -8,18 +8,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
+from fcnkit.core.voc import VOID
 from fcnkit.models import Network
 from fcnkit.models.backbones import Backbone, Features
 from fcnkit.models.reference import standardise
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec
-from fcnkit.runtime.voc import VOID
 from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Examples
+from fcnkit.train.distributed import Team
 from fcnkit.train.objective import Objective, divergence
 from fcnkit.train.recipe import Recipe, one_cycle
-from fcnkit.train.team import Team
 
 BATCH_SIZE, LARGEST_CROP = 8, Size(256, 256)
 LEARNING_RATE = 1e-4

@@ -12,18 +12,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import tqdm
 
+from fcnkit.core.confusion import Confusion
+from fcnkit.core.errors import CheckFailedError
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.models.reference import standardise
-from fcnkit.runtime.confusion import Confusion
-from fcnkit.runtime.errors import CheckFailedError
 from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Batch, Examples
+from fcnkit.train.distributed import Team
 from fcnkit.train.objective import Objective
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.train.teaching.mimic import Mimic
-from fcnkit.train.team import Team
 
 AVERAGED_SHARE = 0.1  # the weights' moving average looks back over about so much of the run
 

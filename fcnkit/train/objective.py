@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fcnkit.core.voc import VOID
 from fcnkit.models import Network
-from fcnkit.runtime.voc import VOID
 
 SCORES_A_CROP = 1 << 18  # at most; full-size scores would cost a fifth of a step on a CPU
 # Leaning to rare classes helps them: IoU is highest with a threshold under one half.

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fcnkit.core.errors import require
 from fcnkit.models import Network
-from fcnkit.runtime.errors import require
 
 CHANNEL_STEP = 16  # integer kernels work on so many channels at once
 

@@ -10,9 +10,9 @@ import torch
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from fcnkit.core.errors import InputError, check_choice
+from fcnkit.core.sizes import GRID, Size
 from fcnkit.models import FCN
-from fcnkit.runtime.errors import InputError, check_choice
-from fcnkit.runtime.sizes import GRID, Size
 
 # Learning rate and weight decay, where the user gives none.
 OPTIMIZERS = {"adamw": (3e-3, 0.01), "sgd": (0.01, 0.001)}

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fcnkit.core.errors import InputError, ModelError
+from fcnkit.core.spec import check_format
 from fcnkit.models.weights import read_tensors, write_tensors
-from fcnkit.runtime.errors import InputError, ModelError
-from fcnkit.runtime.spec import check_format
 from fcnkit.train.loop import Trainer
 
 RESUME_FORMAT = 1

@@ -9,27 +9,27 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fcnkit.core.errors import CheckFailedError, InputError, SetupError
+from fcnkit.core.files import check_output, write_bytes
+from fcnkit.core.sizes import check_max_side
+from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import Dataset, read_dataset
-from fcnkit.data.doubts import doubts, suggested_max_side
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
+from fcnkit.data.warnings import doubts, suggested_max_side
 from fcnkit.measure.accuracy import Accuracy, Scores
 from fcnkit.models import Checkpoint
 from fcnkit.models.engine import TorchEngine
 from fcnkit.report.page import write_report
-from fcnkit.runtime.errors import CheckFailedError, InputError, SetupError
-from fcnkit.runtime.files import check_output, write_bytes
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.runtime.sizes import check_max_side
-from fcnkit.runtime.spec import ModelSpec
 from fcnkit.train.arithmetic import fastest_dtype
+from fcnkit.train.distributed import Team, join_team
 from fcnkit.train.loop import DivergedError, Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.resume import Progress, check_can_start, resume_path, stored_progress
 from fcnkit.train.start import Start
 from fcnkit.train.teaching.features import DEFAULT_TEACHER
 from fcnkit.train.teaching.lessons import Lessons, prepare_lessons
-from fcnkit.train.team import Team, join_team
 
 VALIDATIONS, EPOCHS_A_VALIDATION = 4, 6  # at most so many in a run, at least so far apart
 MAX_IMAGES_FROM_TRAIN = 16  # for the report, where there is no val

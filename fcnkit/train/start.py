@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from fcnkit.data.legend import plain_name
+from fcnkit.core.errors import InputError
+from fcnkit.core.spec import ModelSpec
+from fcnkit.data.labels.class_file import plain_name
 from fcnkit.models import FCN, Architecture, Checkpoint
 from fcnkit.models.weights import load_imagenet_weights
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.spec import ModelSpec
 from fcnkit.train.recipe import Recipe
 
 log = logging.getLogger("fcnkit")

@@ -15,19 +15,19 @@ from typing import Any
 
 import numpy as np
 
+from fcnkit.core.errors import FcnkitError, SetupError
+from fcnkit.core.image_files import read_image
+from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.sizes import Size, check_run_size
+from fcnkit.core.spec import ModelSpec
+from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.measure.latency import measure
 from fcnkit.measure.machine import describe_machine, peak_memory_mb
-from fcnkit.measure.parity import Case, mosaics
+from fcnkit.measure.verification import Case, mosaics
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import require_engine
-from fcnkit.runtime.errors import FcnkitError, SetupError
-from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import Pixels, resize_image
+from fcnkit.runtime.engines.tensorrt.files import is_engine_file
 from fcnkit.runtime.profile import Profile
-from fcnkit.runtime.sizes import Size, check_run_size
-from fcnkit.runtime.spec import ModelSpec
-from fcnkit.runtime.tensorrt.files import is_engine_file
-from fcnkit.runtime.voc import VOC_CLASSES
 from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
 
 USUAL_SIZE = Size(320, 480)

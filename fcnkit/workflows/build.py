@@ -3,17 +3,17 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fcnkit.core.errors import CheckFailedError, InputError, SetupError, check_choice
+from fcnkit.core.files import check_output
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import ENGINES, open_engine
-from fcnkit.runtime.engines.trt import TrtEngine
-from fcnkit.runtime.errors import CheckFailedError, InputError, SetupError, check_choice
-from fcnkit.runtime.files import check_output
-from fcnkit.runtime.gpu.device import Gpu
+from fcnkit.runtime.engines.gpu.device import Gpu
+from fcnkit.runtime.engines.tensorrt.build import build_engine, fingerprint
+from fcnkit.runtime.engines.tensorrt.engine import TrtEngine
+from fcnkit.runtime.engines.tensorrt.files import ENGINE_SUFFIXES
+from fcnkit.runtime.engines.tensorrt.library import find_tensorrt
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.profile import Profile
-from fcnkit.runtime.tensorrt.build import build_engine, fingerprint
-from fcnkit.runtime.tensorrt.files import ENGINE_SUFFIXES
-from fcnkit.runtime.tensorrt.library import find_tensorrt
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.files import check_output
+from fcnkit.core.image_files import save_image
 from fcnkit.data.dataset import examine
-from fcnkit.data.doubts import doubts, suggested_max_side
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
+from fcnkit.data.warnings import doubts, suggested_max_side
 from fcnkit.report.pictures import contact_sheet
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import check_output
-from fcnkit.runtime.image_files import save_image
 
 SHEET_IMAGES = 24
 

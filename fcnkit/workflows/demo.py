@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.files import write_bytes
+from fcnkit.core.sizes import Size
 from fcnkit.data.layouts.folders import VOC_IMAGES
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.pipeline import export
 from fcnkit.runtime.engines.base import EngineOptions
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import write_bytes
 from fcnkit.runtime.ort import onnxruntime
-from fcnkit.runtime.sizes import Size
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.run import train
 from fcnkit.train.start import Start

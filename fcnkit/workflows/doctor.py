@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from fcnkit.core.errors import CheckFailedError, FcnkitError
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import ENGINES, open_engine
-from fcnkit.runtime.errors import CheckFailedError, FcnkitError
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import CHECKS, GPU_CHECKS
 from fcnkit.workflows.tiny_model import tiny_model

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from fcnkit.measure.parity import answer_from
+from fcnkit.core.errors import CheckFailedError
+from fcnkit.core.images import Pixels
+from fcnkit.measure.verification import answer_from
 from fcnkit.runtime.engines.base import Engine
-from fcnkit.runtime.errors import CheckFailedError
-from fcnkit.runtime.gpu.arrays import DeviceArray
-from fcnkit.runtime.gpu.device import Memory, Stream
-from fcnkit.runtime.gpu.engine import GpuEngine
-from fcnkit.runtime.images import Pixels
+from fcnkit.runtime.engines.gpu.arrays import DeviceArray
+from fcnkit.runtime.engines.gpu.device import Memory, Stream
+from fcnkit.runtime.engines.gpu.engine import GpuEngine
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.segmenter import Segmenter

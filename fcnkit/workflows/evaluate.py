@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+from fcnkit.core.files import check_output
+from fcnkit.core.image_files import save_image
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.finding import find_layout
 from fcnkit.data.options import DataOptions
@@ -10,8 +12,6 @@ from fcnkit.measure.accuracy import Accuracy, Scores
 from fcnkit.report.page import write_report
 from fcnkit.report.pictures import comparison_grid
 from fcnkit.runtime.engines.base import EngineOptions
-from fcnkit.runtime.files import check_output
-from fcnkit.runtime.image_files import save_image
 from fcnkit.runtime.segmenter import Segmenter
 from fcnkit.workflows.open_model import open_model
 

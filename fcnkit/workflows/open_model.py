@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fcnkit.core.errors import InputError, SetupError
+from fcnkit.core.image_files import open_image, upright_size
+from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.engines.choose import open_engine, require_engine
-from fcnkit.runtime.errors import InputError, SetupError
-from fcnkit.runtime.image_files import open_image, upright_size
+from fcnkit.runtime.engines.tensorrt.files import BuiltEngine, is_engine_file
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.profile import DEFAULT_MAX, Profile
-from fcnkit.runtime.sizes import Size, check_run_size
-from fcnkit.runtime.tensorrt.files import BuiltEngine, is_engine_file
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.image_files import save_image
 from fcnkit.data.video import is_live, shown_name
 from fcnkit.runtime.engines.base import EngineOptions
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.image_files import save_image
 from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.segmenter import Segmenter
 from fcnkit.workflows.open_model import open_model

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.files import check_output, find_files
+from fcnkit.core.image_files import IMAGE_SUFFIXES, open_image
 from fcnkit.data.video import VIDEO_SUFFIXES
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import check_output, find_files
-from fcnkit.runtime.image_files import IMAGE_SUFFIXES, open_image
 from fcnkit.runtime.segmentation import PREDICTED
 
 MASK_SUFFIX, OVERLAY_SUFFIX, VIDEO_SUFFIX = ".png", ".overlay.jpg", ".overlay.mp4"

@@ -7,9 +7,9 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from fcnkit.core.errors import InputError, require
+from fcnkit.core.images import Pixels
 from fcnkit.data.video import Frame, Video, video_writer
-from fcnkit.runtime.errors import InputError, require
-from fcnkit.runtime.images import Pixels
 from fcnkit.runtime.segmenter import Segmenter
 
 

@@ -6,17 +6,17 @@ import numpy as np
 from onnx import TensorProto
 from PIL import Image
 
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.sizes import GRID, Size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.export.passes.byte_input import take_bytes
 from fcnkit.export.passes.mask_output import give_mask
-from fcnkit.measure.parity import answer_from
+from fcnkit.measure.verification import answer_from
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, Writer, assemble, empty_model, tensor_info
 from fcnkit.runtime.graph.head import write_resize
 from fcnkit.runtime.graph.ranges import float_tensors, ranges_record
-from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.sizes import GRID, Size
-from fcnkit.runtime.spec import ModelSpec
 
 STRIDE = 8
 CLASSES = ("a", "b", "c", "d")

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.image_files import read_image
+from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.sizes import MAX_PIXELS, Size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.data.finding import photographs
-from fcnkit.data.statement import Statement
 from fcnkit.export.sources.base import Source, open_source
-from fcnkit.measure.parity import CASES, LARGE, MEDIUM, Case, compare, mosaics
+from fcnkit.importers.options import Statement
+from fcnkit.measure.verification import CASES, LARGE, MEDIUM, Case, compare, mosaics
 from fcnkit.runtime.engines.base import Engine, EngineOptions
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import Pixels, resize_image
 from fcnkit.runtime.model_file import has_spec, parse_model
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.sizes import MAX_PIXELS, Size
-from fcnkit.runtime.spec import ModelSpec
 from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
 
 

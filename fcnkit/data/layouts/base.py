@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from fcnkit.data.legend import Legend
-from fcnkit.runtime.images import Pixels
+from fcnkit.core.images import Pixels
+from fcnkit.data.labels.class_file import Legend
 
 SPLIT_WORDS = {
     "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fcnkit.data.labels.class_file import Legend, own_legend
 from fcnkit.data.layouts.base import Layout, Pair, missing_image, split_named_in
-from fcnkit.data.legend import Legend, own_legend
 
 IMAGE_END = "_leftImg8bit"
 _CLASSES = {

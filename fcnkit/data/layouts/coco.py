@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.image_files import IMAGE_SUFFIXES
+from fcnkit.core.images import Pixels
+from fcnkit.core.sizes import MAX_PIXELS, Size
+from fcnkit.core.voc import VOID
+from fcnkit.data.labels.class_file import Legend, plain_name
 from fcnkit.data.layouts.base import Layout, Pair, missing_image, split_named_in
 from fcnkit.data.layouts.outlines import Outline, region_of
-from fcnkit.data.legend import Legend, plain_name
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.image_files import IMAGE_SUFFIXES
-from fcnkit.runtime.images import Pixels
-from fcnkit.runtime.sizes import MAX_PIXELS, Size
-from fcnkit.runtime.voc import VOID
 
 MAX_JSON_BYTES = 2 << 30
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_")

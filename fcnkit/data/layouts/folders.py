@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from fcnkit.core.image_files import IMAGE_SUFFIXES
 from fcnkit.data.layouts.base import SPLIT_WORDS, Layout, Pair, missing_image
 from fcnkit.data.lists import read_lines
-from fcnkit.runtime.image_files import IMAGE_SUFFIXES
 
 VOC_IMAGES, VOC_MASKS, VOC_LISTS = "JPEGImages", "SegmentationClass", "ImageSets/Segmentation"
 

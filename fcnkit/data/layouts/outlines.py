@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fcnkit.runtime.errors import require
-from fcnkit.runtime.sizes import Size
+from fcnkit.core.errors import require
+from fcnkit.core.sizes import Size
 
 
 class Outline(NamedTuple):

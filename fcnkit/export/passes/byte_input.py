@@ -7,6 +7,8 @@ The cast comes first because TensorRT allows no other operator on uint8.
 
 from onnx import ModelProto, TensorProto
 
+from fcnkit.core.images import normalisation
+from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.graph.edit import (
     IMAGE,
     Writer,
@@ -16,8 +18,6 @@ from fcnkit.runtime.graph.edit import (
     sides,
     tensor_info,
 )
-from fcnkit.runtime.images import normalisation
-from fcnkit.runtime.spec import ModelSpec
 
 
 def take_bytes(model: ModelProto, spec: ModelSpec) -> ModelProto:

@@ -7,9 +7,9 @@ from the head's pass and from TensorRT.
 import numpy as np
 from onnx import ModelProto, TensorProto
 
+from fcnkit.core.sizes import Size
 from fcnkit.runtime.graph.edit import IMAGE, Writer, assemble, attributes, rewired, tensor_info
 from fcnkit.runtime.ort import open_session, translated_errors
-from fcnkit.runtime.sizes import Size
 
 _SIZES = (Size(96, 160), Size(224, 128))  # odd and even multiples of 32
 

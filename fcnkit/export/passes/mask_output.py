@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
+from fcnkit.core.images import Floats
 from fcnkit.runtime.graph.edit import (
     LOGITS,
     MASK,
@@ -20,7 +21,6 @@ from fcnkit.runtime.graph.edit import (
     tensor_info,
 )
 from fcnkit.runtime.graph.head import STRIDES, Head, write_argmax, write_head
-from fcnkit.runtime.images import Floats
 
 
 class MaskGraph(NamedTuple):

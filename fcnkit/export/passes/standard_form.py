@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 from onnx import AttributeProto, ModelProto, inliner, version_converter
 
+from fcnkit.core.errors import ModelError
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.measure.outputs import LEAST_PROBABILITY, OutputForm
-from fcnkit.runtime.errors import ModelError
 from fcnkit.runtime.graph.edit import (
     IMAGE,
     LOGITS,
@@ -22,8 +24,6 @@ from fcnkit.runtime.graph.edit import (
     plain_ends,
 )
 from fcnkit.runtime.ort import onnxruntime, open_session, session_options
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec
 
 
 def in_standard_form(

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from fcnkit.data.statement import Statement
-from fcnkit.runtime.images import Floats, Pixels
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
+from fcnkit.importers.options import Statement
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec
 
 PROBE_SIZE = Size(96, 128)
 

@@ -11,12 +11,12 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
+from fcnkit.core.spec import ModelSpec
 from fcnkit.export.sources.base import PROBE_SIZE
 from fcnkit.export.sources.searched_probes import search_probes
-from fcnkit.measure.parity import answer_from
+from fcnkit.measure.verification import answer_from
 from fcnkit.models.reference import numpy_scores, standardise
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.spec import ModelSpec
 
 ROWS, COLUMNS = 2, 3  # of blocks
 MIN_PROBES, MAX_PROBES = 2, 8

@@ -8,18 +8,18 @@ import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
-from fcnkit.data.statement import Statement
+from fcnkit.core.errors import CheckFailedError, InputError, ModelError
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.sizes import Size
 from fcnkit.export.passes.standard_form import in_standard_form
 from fcnkit.export.sources.base import PROBE_SIZE, Source
 from fcnkit.export.sources.searched_probes import search_probes
+from fcnkit.importers.options import Statement
 from fcnkit.measure.outputs import MAIN_OUTPUTS, OutputForm, is_resized, main_place
-from fcnkit.runtime.errors import CheckFailedError, InputError, ModelError
 from fcnkit.runtime.graph.edit import sides
-from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
 from fcnkit.runtime.ort import open_session, translated_errors
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.sizes import Size
 
 _SHAPE_ONLY = (
     "Resize",

@@ -7,19 +7,19 @@ import torch
 from onnx import ModelProto
 from torch import nn
 
-from fcnkit.data.statement import Statement
+from fcnkit.core.errors import InputError, ModelError
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.spec import ModelSpec
 from fcnkit.export.sources.base import Source
 from fcnkit.export.sources.gradient_probes import make_probes
 from fcnkit.export.sources.tracing import plain_graph
+from fcnkit.importers.options import Statement
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.scorer import Scorer
 from fcnkit.models.user_code import built_and_filled
 from fcnkit.models.weights import weights_hash
-from fcnkit.runtime.errors import InputError, ModelError
-from fcnkit.runtime.images import Floats, Pixels
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.spec import ModelSpec
 
 
 class ModuleSource(Source):

@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from fcnkit.measure.parity import Reference, answer_from
-from fcnkit.runtime.images import Floats, Pixels
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.sizes import Size
+from fcnkit.measure.verification import Reference, answer_from
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.sizes import Size
 
 PROBES, FRESH_PATTERNS, MAX_TRIES = 3, 40, 600
 ENOUGH = 0.1  # of a probe must be other classes than the usual one

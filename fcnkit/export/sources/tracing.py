@@ -9,10 +9,10 @@ import torch
 from onnx import ModelProto
 from torch import nn
 
+from fcnkit.core.errors import CheckFailedError, ModelError, require
+from fcnkit.core.sizes import GRID
 from fcnkit.models.scorer import one_size_only
-from fcnkit.runtime.errors import CheckFailedError, ModelError, require
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, OPSET, assemble, clear_notes, plain_ends
-from fcnkit.runtime.sizes import GRID
 
 
 def plain_graph(module: nn.Module, class_count: int) -> ModelProto:

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from fcnkit.runtime.errors import CheckFailedError, InputError
-from fcnkit.runtime.images import Floats, Pixels, normalise, own_rgb, pad
+from fcnkit.core.errors import CheckFailedError, InputError
+from fcnkit.core.images import Floats, Pixels, normalise, own_rgb, pad
+from fcnkit.core.sizes import Size, check_run_size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
 from fcnkit.runtime.profile import Profile
-from fcnkit.runtime.sizes import Size, check_run_size
-from fcnkit.runtime.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from fcnkit.runtime.gpu.arrays import DeviceArray
+    from fcnkit.runtime.engines.gpu.arrays import DeviceArray
 
 MAX_THREADS = 1024
 SIDE_BY_SIDE_PIXELS = 1 << 20  # larger images run one at a time: each needs its own activations

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from fcnkit.core.errors import InputError, SetupError, check_choice
+from fcnkit.core.files import PathLike
 from fcnkit.runtime.engines.base import Engine, EngineOptions
-from fcnkit.runtime.engines.cpu import CpuEngine
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.engines.cuda import CudaEngine, cuda_library
-from fcnkit.runtime.engines.trt import TrtEngine
-from fcnkit.runtime.errors import InputError, SetupError, check_choice
-from fcnkit.runtime.files import PathLike
-from fcnkit.runtime.gpu.device import Gpu
+from fcnkit.runtime.engines.gpu.device import Gpu
+from fcnkit.runtime.engines.tensorrt.engine import TrtEngine
+from fcnkit.runtime.engines.tensorrt.files import BuiltEngine, is_engine_file
+from fcnkit.runtime.engines.tensorrt.library import find_tensorrt
 from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import onnxruntime
-from fcnkit.runtime.tensorrt.files import BuiltEngine, is_engine_file
-from fcnkit.runtime.tensorrt.library import find_tensorrt
 
 # Each engine, with what finds its library, in the order that `auto` tries them.
 ENGINES: dict[str, Callable[[], object]] = {

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from fcnkit.core.errors import ModelError, SetupError, install_command, require
 from fcnkit.runtime.engines.base import EngineOptions
-from fcnkit.runtime.errors import ModelError, SetupError, install_command, require
-from fcnkit.runtime.gpu.device import Gpu, Stream
-from fcnkit.runtime.gpu.engine import GpuEngine
-from fcnkit.runtime.gpu.graph import CHANNEL_ORDER, gpu_graph
-from fcnkit.runtime.gpu.launcher import Shapes
+from fcnkit.runtime.engines.gpu.device import Gpu, Stream
+from fcnkit.runtime.engines.gpu.engine import GpuEngine
+from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER, gpu_graph
+from fcnkit.runtime.engines.gpu.launcher import Shapes
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import open_session, session_options, translated_errors

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from fcnkit.runtime.sizes import GRID
+from fcnkit.core.sizes import GRID
 
 IMAGE, MASK, LOGITS = "image", "mask", "logits"
 HALF_SUFFIX = "/half"  # ends the name of a tensor's half-precision twin

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
+from fcnkit.core.images import Floats
+from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.graph.edit import (
     END,
     HALF_SUFFIX,
@@ -24,8 +26,6 @@ from fcnkit.runtime.graph.edit import (
     nodes_between,
     tensor_info,
 )
-from fcnkit.runtime.images import Floats
-from fcnkit.runtime.spec import ModelSpec
 
 STRIDES = (2, 4, 8, 16, 32)
 _SCALES, _KERNEL, _BIAS = "head/scales", "head/kernel", "head/bias"

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fcnkit.core.errors import SetupError, require
+from fcnkit.core.files import cache_folder, write_bytes
+from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.models.reference import standardise
 from fcnkit.models.weights import weights_hash
-from fcnkit.runtime.errors import SetupError, require
-from fcnkit.runtime.files import cache_folder, write_bytes
-from fcnkit.runtime.images import Pixels, resize_image
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.spec import ModelSpec
 from fcnkit.train.arithmetic import fastest_arithmetic
 
 DEFAULT_TEACHER = "facebook/dinov2-small"

@@ -12,19 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
+from fcnkit.core.errors import CheckFailedError, InputError
+from fcnkit.core.image_files import read_image
+from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.sizes import Size
+from fcnkit.core.voc import VOID
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.split import Split
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import standardise
-from fcnkit.runtime.errors import CheckFailedError, InputError
-from fcnkit.runtime.image_files import read_image
-from fcnkit.runtime.images import Pixels, resize_image
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.voc import VOID
+from fcnkit.train.distributed import Team
 from fcnkit.train.teaching.features import FeatureCache, read_features
 from fcnkit.train.teaching.probe import CONFIDENT, Probe, fit_probe, score_probe
-from fcnkit.train.team import Team
 
 LABELLED_SHARE = 1 / 3  # of an epoch, roughly; the labelled images are repeated to make it up
 LEAD_OVER_GUESSING = 0.1  # of mIoU, over giving every pixel the commonest class

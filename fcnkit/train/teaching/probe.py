@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
+from fcnkit.core.confusion import Confusion
+from fcnkit.core.images import Pixels, resize_mask
+from fcnkit.core.sizes import Size
+from fcnkit.core.voc import VOID
 from fcnkit.data.split import Split
 from fcnkit.measure.accuracy import Scores
-from fcnkit.runtime.confusion import Confusion
-from fcnkit.runtime.images import Pixels, resize_mask
-from fcnkit.runtime.sizes import Size
-from fcnkit.runtime.voc import VOID
 from fcnkit.train.teaching.features import Features
 
 MAX_VALUES, MAX_IMAGES = 200_000 * 384, 1000  # 300 MB of features

@@ -13,18 +13,18 @@ from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra 
 
 import torch
 
+from fcnkit.core.errors import InputError
+from fcnkit.core.files import check_output, set_aside
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
 from fcnkit.export.pipeline import default_output
 from fcnkit.report.plots import Point, figures, plot_trade_off
 from fcnkit.runtime.engines.base import EngineOptions
-from fcnkit.runtime.errors import InputError
-from fcnkit.runtime.files import check_output, set_aside
 from fcnkit.train.prune import pruning_library
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.workflows.open_model import with_room_for
-from fcnkit.workflows.tune.judged import judged_part
 from fcnkit.workflows.tune.search import Search
 from fcnkit.workflows.tune.trials import Budget, Judge, Trial
+from fcnkit.workflows.tune.validation import judged_part
 
 log = logging.getLogger("fcnkit")
 

@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fcnkit.export.calibration import Samples
+from fcnkit.core.errors import FcnkitError
+from fcnkit.core.sizes import GRID
 from fcnkit.export.convert import Converter
+from fcnkit.export.int8.calibration import Samples
 from fcnkit.export.pipeline import check
 from fcnkit.export.sources.module import ModuleSource
 from fcnkit.models import Checkpoint, Network
 from fcnkit.models.engine import best_device
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.errors import FcnkitError
 from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.sizes import GRID
 from fcnkit.train.distil import BlendedCrops, distil
 from fcnkit.train.prune import prune
 from fcnkit.train.teaching.lessons import Lessons

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fcnkit.core.confusion import Confusion
 from fcnkit.data.split import Split
 from fcnkit.measure.drop import Drop, Overlaps, mean_iou
 from fcnkit.measure.latency import WARM_UP_CALLS
-from fcnkit.runtime.confusion import Confusion
 from fcnkit.runtime.engines.base import Engine
 from fcnkit.runtime.segmenter import Segmenter
 

@@ -1,0 +1,119 @@
+"""Turning arrays into uint8 RGB, and fitting those to a network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fcnkit.core.errors import InputError
+from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
+
+Pixels = NDArray[np.uint8]
+Levels = NDArray[Any]  # uint8 or uint16
+Floats = NDArray[np.float32]
+
+_TWELVE_BITS = 4095
+
+
+def check_layout(shape: Sequence[int], dtype: Any) -> None:
+    """Refuse an array that is not uint8 HxWx3 or HxW, saying how to convert it."""
+    if dtype != np.uint8:
+        raise InputError(
+            f"the image's type is {dtype}; it must be uint8, 0 to 255. "
+            "For floats from 0 to 1, use (image * 255).round().astype('uint8')"
+        )
+    if 0 in shape or not (len(shape) == 2 or (len(shape) == 3 and shape[2] == 3)):
+        remedy = "pass one image that is not empty"
+        if len(shape) == 3 and shape[0] in (1, 3):
+            remedy = "if channels come first, use image.transpose(1, 2, 0)"
+        elif len(shape) == 3 and shape[2] in (1, 4):
+            remedy = "use image[..., :3]" if shape[2] == 4 else "use image[..., 0]"
+        raise InputError(f"the image's shape is {tuple(shape)}; it must be HxWx3 or HxW: {remedy}")
+
+
+def as_rgb(levels: Levels, value_range: tuple[int, int] | None, name: str = "the image") -> Pixels:
+    """HxWx3 bytes; grey is a view. 16-bit values are spread over `value_range`, or else all 16."""
+    is_deep = levels.dtype.kind == "u" and levels.itemsize == 2
+    check_layout(levels.shape, np.uint8 if is_deep else levels.dtype)
+    if is_deep:
+        if not value_range and 0 < levels.max() <= _TWELVE_BITS:
+            raise InputError(
+                f"{name} has 16 bits but no value above {levels.max()}, as from a 10- or 12-bit "
+                "camera, and the model was not trained on such; scale it to uint8"
+            )
+        table = np.interp(np.arange(1 << 16), value_range or (0, 65535), (0, 255))
+        levels = table.round().astype(np.uint8)[levels]
+    return levels if levels.ndim == 3 else np.broadcast_to(levels[..., None], (*levels.shape, 3))
+
+
+def pad_into(target: Pixels, images: Pixels) -> None:
+    """Copy NxHxWx3 images into a larger array, repeating the last column and row to fill it."""
+    height, width = images.shape[1:3]
+    target[:, :height, :width] = images
+    if target.shape[2] > width:
+        target[:, :height, width:] = images[:, :, -1:].repeat(target.shape[2] - width, axis=2)
+    if target.shape[1] > height:
+        target[:, height:] = target[:, height - 1 : height]
+
+
+def pad(images: Pixels) -> Pixels:
+    """NxHxWx3 images on the 32-pixel grid, contiguous."""
+    size = Size(*images.shape[1:3])
+    if size.padded() == size:
+        return np.ascontiguousarray(images)
+    padded = np.empty((len(images), *size.padded(), 3), np.uint8)
+    pad_into(padded, images)
+    return padded
+
+
+def with_edges(planes: NDArray[Any]) -> NDArray[Any]:
+    """The outer rows and columns repeated once, in a third of the time that `np.pad` takes."""
+    *others, height, width = planes.shape
+    grid = np.empty((*others, height + 2, width + 2), planes.dtype)
+    grid[..., 1:-1, 1:-1] = planes
+    grid[..., 1:-1, 0], grid[..., 1:-1, -1] = planes[..., 0], planes[..., -1]
+    grid[..., 0, :], grid[..., -1, :] = grid[..., 1, :], grid[..., -2, :]
+    return grid
+
+
+def own_rgb(images: Pixels, bgr: bool = False) -> Pixels:
+    """A packed copy. Channel by channel is far faster for flipped, grey or turned views."""
+    if not bgr and images.strides[-2:] == (3, 1):
+        return images.copy()
+    packed = np.empty(images.shape, np.uint8)
+    for channel in range(3):
+        packed[..., channel] = images[..., 2 - channel if bgr else channel]
+    return packed
+
+
+def normalisation(spec: ModelSpec) -> tuple[Floats, Floats]:
+    """Per-channel offset and scale, shaped for NCHW: the network takes (byte - offset) * scale."""
+    mean, std = np.reshape(spec.mean, (1, 3, 1, 1)), np.reshape(spec.std, (1, 3, 1, 1))
+    return (mean * 255).astype(np.float32), (1 / (std * 255)).astype(np.float32)
+
+
+def normalise(images: Pixels, spec: ModelSpec) -> Floats:
+    """NxHxWx3 bytes to the float NCHW input of a raw graph."""
+    offset, scale = normalisation(spec)
+    images = images[..., ::-1] if spec.channels == "bgr" else images
+    floats = np.ascontiguousarray(images.transpose(0, 3, 1, 2), dtype=np.float32)
+    floats -= offset
+    floats *= scale
+    return floats
+
+
+def resize_image(image: Pixels, size: Size) -> Pixels:
+    if size == image.shape[:2]:
+        return image
+    packed = Image.fromarray(image if image.flags.c_contiguous else own_rgb(image))
+    return np.asarray(packed.resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def resize_mask(mask: Pixels, size: Size) -> Pixels:
+    """Nearest-neighbour, so that no new class id appears."""
+    if size == mask.shape:
+        return mask
+    return np.array(Image.fromarray(mask).resize(size[::-1], Image.Resampling.NEAREST))

@@ -1,0 +1,159 @@
+"""ModelSpec: all that the runtime must know about a model besides its weights."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, NamedTuple
+
+from fcnkit.core.errors import InputError, ModelError, check_choice
+from fcnkit.core.sizes import GRID, Size, check_max_side
+from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
+
+SPEC_FORMAT = 1
+MAX_CLASSES = 255
+PRECISIONS = ("fp32", "fp16", "int8")
+CHANNEL_ORDERS = ("rgb", "bgr")
+EXTRAS = ("confidence", "logits")
+INT8_TARGETS = ("cpu", "trt")
+# A stored spec may lack the other fields, for which the defaults are safe.
+_REQUIRED = ("classes", "mean", "std", "max_side", "precision", "raw")
+
+
+class Normalisation(NamedTuple):
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    channels: str
+
+
+IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "rgb")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Stored in the `.pt`, and as JSON in the `.onnx`. docs/formats.md describes each field."""
+
+    classes: Sequence[str]
+    palette: Sequence[Colour] = ()
+    mean: Sequence[float] = IMAGENET.mean
+    std: Sequence[float] = IMAGENET.std
+    channels: str = "rgb"
+    size_multiple: int = GRID
+    max_side: int | None = None
+    precision: str = "fp32"
+    target: str | None = None
+    raw: bool = False
+    weights_sha256: str | None = None
+    head_input: str | None = None
+    label_ids: Sequence[int] | None = None
+    ignore_index: int = VOID
+    value_range: tuple[int, int] | None = None
+    held_out: Sequence[str] = ()
+    trained_side: int | None = None
+    margin: int | None = None
+    fixed_size: tuple[int, int] | None = None
+    fixed_batch: bool = False
+    extra: str | None = None
+
+    def __post_init__(self) -> None:
+        check_class_names(self.classes)
+        count = len(self.classes)
+        palette = tuple(tuple(colour) for colour in self.palette) or VOC_COLOURS[:count]
+        if len(palette) != count or not all(_is_colour(colour) for colour in palette):
+            raise InputError(f"the palette must hold {count} colours of three integers, 0 to 255")
+        mean, std = tuple(map(float, self.mean)), tuple(map(float, self.std))
+        if len(mean) != 3 or len(std) != 3 or not math.isfinite(sum(mean + std)) or min(std) <= 0:
+            raise InputError(f"mean is {mean} and std {std}; each needs 3 numbers, std above 0")
+        if self.size_multiple != GRID:
+            raise InputError(f"size_multiple is {self.size_multiple!r}; it must be {GRID}")
+        if not isinstance(self.raw, bool) or not isinstance(self.head_input, str | None):
+            raise InputError("raw must be true or false, and head_input a tensor's name")
+        check_choice("channels", self.channels, CHANNEL_ORDERS)
+        check_choice("the precision", self.precision, PRECISIONS)
+        if self.precision == "int8":
+            check_choice("the target", self.target, INT8_TARGETS)
+        check_max_side(self.max_side)
+        if self.label_ids is not None:
+            object.__setattr__(self, "label_ids", tuple(map(operator.index, self.label_ids)))
+            if not count == len(self.label_ids) == len(set(self.label_ids)):
+                raise InputError(f"label_ids must hold {count} different mask values")
+        operator.index(self.ignore_index)
+        for name, step in (("trained_side", 1), ("margin", GRID)):
+            length = getattr(self, name)
+            if length is not None and (operator.index(length) < 0 or length % step):
+                raise InputError(f"{name} is {length}; it must be a multiple of {step}, from 0")
+        if self.fixed_size is not None:
+            object.__setattr__(self, "fixed_size", tuple(Size.of(self.fixed_size)))
+        if self.extra is not None:
+            check_choice("--with", self.extra, EXTRAS)
+        if self.value_range is not None:
+            low, high = map(operator.index, self.value_range)
+            if not 0 <= low < high <= 65535:
+                raise InputError(f"value_range is {low} to {high}; it must rise, within 16 bits")
+            object.__setattr__(self, "value_range", (low, high))
+        object.__setattr__(self, "held_out", tuple(map(str, self.held_out)))
+        frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
+        for name, value in frozen.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def extra_planes(self) -> int:
+        """Of the float output beside the mask."""
+        return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]
+
+    def fits(self, engine: str) -> bool:
+        """TensorRT takes the `cpu` form of INT8 without an error, and gets it wrong."""
+        return self.precision != "int8" or engine in ("cpu", self.target)
+
+    def check_fits(self, engine: str) -> None:
+        if not self.fits(engine):
+            remedy = "--target trt" if engine == "trt" else "--precision fp16"
+            raise InputError(
+                f"this model is INT8 for {self.target}, which the {engine} engine cannot run; "
+                f"export it with {remedy}, or use the {self.target} engine"
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": SPEC_FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: Any, source: object) -> "ModelSpec":
+        """Read a stored spec, ignoring unknown keys. `source` names the file in errors."""
+        check_format(stored, SPEC_FORMAT, source)
+        try:
+            known = {field.name for field in fields(cls)}
+            return cls(**{name: stored[name] for name in known & {*stored, *_REQUIRED}})
+        except (InputError, KeyError, TypeError, ValueError, OverflowError) as error:
+            cause = f"no {error}" if isinstance(error, KeyError) else error
+            raise ModelError(f"{source} has a damaged spec ({cause}); export it again") from error
+
+
+def check_class_names(names: Sequence[str]) -> None:
+    if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"the classes are {names!r}; give a list of names, none of them empty")
+    check_class_count(len(names))
+    if len(set(names)) != len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"the class name {repeated!r} occurs twice; give each class its own")
+
+
+def check_class_count(count: int) -> None:
+    if not 2 <= count <= MAX_CLASSES:
+        raise InputError(
+            f"the class count is {count}; it must be 2 to {MAX_CLASSES}, background included"
+        )
+
+
+def check_format(stored: Any, newest: int, source: object) -> None:
+    """Refuse a record with no format number, or with one from a later release."""
+    number = stored.get("format") if isinstance(stored, dict) else None
+    if not isinstance(number, int) or number < 1:
+        raise ModelError(f"{source} has no fcnkit format number; use a file that fcnkit wrote")
+    if number > newest:
+        raise ModelError(
+            f"{source} has format {number}, and this release reads up to {newest}; upgrade fcnkit"
+        )
+
+
+def _is_colour(colour: Sequence[object]) -> bool:
+    return len(colour) == 3 and all(isinstance(part, int) and 0 <= part <= 255 for part in colour)

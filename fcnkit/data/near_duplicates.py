@@ -1,0 +1,66 @@
+"""Telling, from thumbnails, which pictures show the same thing."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fcnkit.core.images import Floats
+
+SIDE = 16
+# Correlations between thumbnails.
+ALIKE, SAME, SAME_DETAIL = 0.9, 0.97, 0.8
+_PRODUCTS_AT_ONCE = 1 << 22
+
+
+def thumbnail(pixels: NDArray[np.integer]) -> Floats:
+    """Grey, with mean 0 and length 1, so that a product of two is their correlation."""
+    step = max(min(pixels.shape[:2]) // (16 * SIDE), 1)
+    grey = np.atleast_3d(pixels[::step, ::step]).mean(axis=2, dtype=np.float32)
+    small = Image.fromarray(grey).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    return _unit(np.asarray(small))
+
+
+def alike(
+    first: Sequence[Floats], second: Sequence[Floats], least: float = ALIKE
+) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """For each of `first` that has any, those of `second` that resemble it or its mirror image."""
+    if not len(second):
+        return
+    others = np.reshape(second, (len(second), -1)).T
+    step = max(_PRODUCTS_AT_ONCE // len(second), 1)
+    for start in range(0, len(first), step):
+        block = np.array(first[start : start + step])
+        straight, mirrored = (
+            each.reshape(len(block), -1) @ others for each in (block, block[..., ::-1])
+        )
+        close = np.maximum(straight, mirrored) >= least
+        for row in np.flatnonzero(close.any(axis=1)).tolist():
+            yield start + row, np.flatnonzero(close[row])
+
+
+def copies(first: Sequence[Floats], second: Sequence[Floats]) -> dict[int, int]:
+    """Those of `first` that are in `second`, perhaps saved anew, resized, relit or mirrored.
+
+    Lighting alone can make thumbnails correlate, so their detail must too.
+    """
+    found: dict[int, int] = {}
+    details = None  # most calls find no rival, and need none
+    for row, rivals in alike(first, second, SAME):
+        if details is None:
+            details = np.array([_detail(each).ravel() for each in second])
+        both_ways = np.stack([_detail(first[row]).ravel(), _detail(first[row][:, ::-1]).ravel()])
+        likeness = (both_ways @ details[rivals].T).max(axis=0)
+        if likeness.max() >= SAME_DETAIL:
+            found[row] = int(rivals[likeness.argmax()])
+    return found
+
+
+def _detail(small: Floats) -> Floats:
+    return _unit(np.diff(np.diff(small, axis=0), axis=1))
+
+
+def _unit(values: Floats) -> Floats:
+    centred = values - values.mean()
+    return centred / max(float(np.sqrt(np.square(centred).sum())), 1e-6)

@@ -1,0 +1,106 @@
+"""What does not make a data set unusable, but may spoil the model or flatter its score."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fcnkit.core.sizes import round_up
+from fcnkit.data.dataset import Dataset
+from fcnkit.data.near_duplicates import copies
+from fcnkit.data.split import Split
+from fcnkit.data.survey import Facts
+
+LARGE_SIDE, LEAST_MAX_SIDE = 1024, 512
+KEPT_WIDTH = 12  # pixels that the thinnest class keeps when photos are shrunk
+
+
+def doubts(dataset: Dataset, stride: int, max_side: int | None) -> list[str]:
+    return [
+        *_missing_classes(dataset),
+        *_blank_masks(dataset),
+        *_thin(dataset, stride, max_side),
+        *_leaks(dataset),
+    ]
+
+
+def suggested_max_side(split: Split) -> int | None:
+    """For large photos, the least size at which the thinnest class stays well above the stride."""
+    longer = np.array([max(size) for size in split.sizes])
+    if np.median(longer) <= LARGE_SIDE:
+        return None
+    shares = _usual_widths(split, 1 / longer)  # of the longer side
+    side = round_up(round(max(KEPT_WIDTH / min(shares.values(), default=1), LEAST_MAX_SIDE)))
+    return side if side < 0.9 * np.median(longer) else None
+
+
+def also_in(held: Sequence[Facts], training: Sequence[Facts]) -> dict[int, int]:
+    """For each held-out picture that has one, the place of its copy or variant in `training`."""
+    found = copies([each.thumbnail for each in held], [each.thumbnail for each in training])
+    sources = {each.pair.name.partition(".rf.")[0]: place for place, each in enumerate(training)}
+    for place, each in enumerate(held):
+        source, is_variant, _ = each.pair.name.partition(".rf.")  # as Roboflow names them
+        if is_variant and source in sources:
+            found.setdefault(place, sources[source])
+    return found
+
+
+def _usual_widths(split: Split, scales: np.ndarray) -> dict[str, float]:
+    widths = (split.widths * scales[:, None]).T
+    return {
+        name: float(np.nanmedian(column))
+        for name, column in zip(split.spec.classes, widths, strict=True)
+        if np.isfinite(column).any()
+    }
+
+
+def _missing_classes(dataset: Dataset) -> Iterator[str]:
+    for name, split in dataset.splits.items():
+        absent = itertools.compress(split.spec.classes, split.class_pixels.sum(axis=0) == 0)
+        if len(split) and (names := list(absent)):
+            effect = "learned" if name == "train" else "scored"
+            yield f"{name} has no pixel of {_some(names, 12)}, which so cannot be {effect} there"
+
+
+def _blank_masks(dataset: Dataset) -> Iterator[str]:
+    splits = dataset.splits.values()
+    background = sum(split.class_pixels.sum(axis=0) for split in splits)
+    label = int(np.argmax(background))
+    blank = dict.fromkeys(
+        str(pair.mask)
+        for split in splits
+        for pair, pixels in zip(split.pairs, split.class_pixels, strict=True)
+        if pixels.sum() == pixels[label]
+    )
+    if blank:
+        yield (
+            f"{len(blank)} masks are all {dataset.spec.classes[label]}: {_some(list(blank), 3)}. "
+            "Remove those of frames that nobody labelled, which teach the model to miss things"
+        )
+
+
+def _thin(dataset: Dataset, stride: int, max_side: int | None) -> Iterator[str]:
+    split = dataset.splits["train"]
+    scales = np.array([max(size.shrunk(max_side)) / max(size) for size in split.sizes])
+    widths = _usual_widths(split, scales)
+    if thin := [f"{name} ({width:.1f})" for name, width in widths.items() if width < stride]:
+        yield (
+            f"these classes' regions are thinner, in pixels, than the model's stride of {stride}, "
+            f"so their outlines will be rough: {_some(thin, 12)}. fcn8s at full size does best"
+        )
+
+
+def _leaks(dataset: Dataset) -> Iterator[str]:
+    training = dataset.splits["train"].facts
+    for name in ("val", "test"):
+        held = dataset.splits[name].facts if name in dataset.splits else []
+        if found := also_in(held, training):
+            shown = [f"{held[a].pair.image} = {training[b].pair.image}" for a, b in found.items()]
+            yield (
+                f"{len(found)} pictures are in both train and {name}, or nearly so, which makes "
+                f"the {name} score too high; keep each on one side: {_some(shown, 3)}"
+            )
+
+
+def _some(items: Sequence[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

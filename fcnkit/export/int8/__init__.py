@@ -1,0 +1,1 @@
+"""INT8: calibration, and the Q/DQ nodes that each target wants. Nothing here imports torch."""

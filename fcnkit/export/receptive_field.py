@@ -1,0 +1,36 @@
+"""How far a change in the image reaches in the scores, which sets the margin of a tile."""
+
+import numpy as np
+from onnx import ModelProto
+
+from fcnkit.core.images import normalise
+from fcnkit.core.sizes import GRID, Size, round_up
+from fcnkit.core.spec import ModelSpec
+from fcnkit.measure.verification import Case, mosaics
+from fcnkit.runtime.graph.edit import IMAGE
+from fcnkit.runtime.ort import LoadableGraph, session_options, translated_errors
+from fcnkit.runtime.probes import Probes
+
+STRIP, CHANGED = Size(1024, 96), 128
+# As shares of the largest score.
+NEGLIGIBLE, NOTHING = 3e-3, 1e-6
+
+
+def measure_margin(plain: ModelProto, spec: ModelSpec, probes: Probes) -> int | None:
+    """Change one end of a strip, each way round. None if the far end feels it: global pooling."""
+    session, reach = LoadableGraph(plain).open("the model", session_options()), 0
+    (strip,) = mosaics(probes, [Case(1, STRIP)])
+    changed = strip.copy()
+    changed[:, :CHANGED] = 255 - strip[:, :CHANGED]
+    for axes in ((0, 1, 2, 3), (0, 2, 1, 3)):
+        with translated_errors("run the model on a long strip"):
+            before, after = (
+                session.run(None, {IMAGE: normalise(each.transpose(axes), spec)})[0]
+                for each in (strip, changed)
+            )
+        across = 3 if axes[1] == 1 else 2
+        effect = np.abs(after - before).max(axis=(0, 1, across)) / max(np.abs(before).max(), 1e-30)
+        if not effect[-GRID:].max() <= NOTHING:
+            return None
+        reach = max(reach, np.flatnonzero(effect > NEGLIGIBLE).max(initial=0) + 1 - CHANGED)
+    return round_up(max(int(reach), GRID))

@@ -1,0 +1,1 @@
+"""Models that other programs saved, and what the user must state about them."""

@@ -1,0 +1,74 @@
+"""Comparing an engine with a reference, at the sizes where exports go wrong."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.sizes import Size
+from fcnkit.runtime.engines.base import Engine, check_finite
+from fcnkit.runtime.parity import INT8_AGAINST_PYTORCH, Answer, Parity
+from fcnkit.runtime.probes import Probes
+
+Reference = Callable[[Pixels], Floats]  # NxHxWx3 RGB bytes to NxCxHxW scores
+
+
+class Case(NamedTuple):
+    batch: int
+    size: Size
+
+
+# The smallest; a batch that is not square; no multiple of 32.
+CASES = (Case(1, Size(32, 32)), Case(3, Size(160, 64)), Case(1, Size(101, 203)))
+MEDIUM, LARGE = Case(1, Size(320, 480)), Case(1, Size(720, 1280))
+
+
+def answer_from(scores: Floats) -> Answer:
+    check_finite(scores)
+    best, second = scores[:, 0].copy(), np.full_like(scores[:, 0], -np.inf)
+    masks = np.zeros(best.shape, np.uint8)
+    for label in range(1, scores.shape[1]):  # plane by plane, with no second copy of the scores
+        plane = scores[:, label]
+        masks[plane > best] = label
+        np.maximum(second, np.minimum(best, plane), out=second)
+        np.maximum(best, plane, out=best)
+    largest = np.maximum(scores.max(axis=(1, 2, 3)), -scores.min(axis=(1, 2, 3)))
+    return Answer(masks, (best - second) / np.maximum(largest, 1e-30)[:, None, None])
+
+
+def mosaics(probes: Probes, cases: Sequence[Case]) -> Iterator[Pixels]:
+    """Images tiled from the probes, which bring out several classes where noise would not."""
+    random = np.random.default_rng(0)
+    height, width = probes.size
+    for batch, size in cases:
+        grid = (batch, -(-size.height // height), -(-size.width // width))
+        tiles = probes.images[random.integers(len(probes.images), size=grid)]
+        whole = tiles.transpose(0, 1, 3, 2, 4, 5).reshape(batch, grid[1] * height, -1, 3)
+        # Off the networks' grid, so that the answers are new and some of them close calls.
+        whole = np.roll(whole, random.integers(1, 32, 2).tolist(), axis=(1, 2))
+        yield np.ascontiguousarray(whole[:, : size.height, : size.width])
+
+
+def compare(
+    engines: Sequence[Engine], reference: Reference, batches: Iterable[Pixels]
+) -> list[Parity]:
+    """Each engine's parity over the same batches, with scores too where it gives them."""
+    parities = [
+        Parity(engine.spec, INT8_AGAINST_PYTORCH if engine.spec.precision == "int8" else None)
+        for engine in engines
+    ]
+    for images in batches:
+        expected = reference(images)
+        answer = answer_from(expected)
+        for engine, parity in zip(engines, parities, strict=True):
+            parity.add(answer, engine.masks(images))
+            if engine.spec.raw:
+                parity.add_scores(expected, engine.scores(images))
+            elif engine.spec.extra and engine.spec.precision != "int8":
+                found, wanted = engine.start(images[:1]).extra(), expected[:1]
+                largest = np.abs(wanted).max()  # a probability moves less than its score does
+                if engine.spec.extra == "confidence":
+                    wanted = 1 / np.exp(wanted - wanted.max(axis=1)).sum(axis=1, keepdims=True)
+                parity.add_scores(wanted, found, largest)
+    return parities

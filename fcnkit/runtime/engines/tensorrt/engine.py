@@ -1,0 +1,165 @@
+"""The `trt` engine: TensorRT or TensorRT-RTX."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fcnkit.core.errors import FcnkitError, InputError, ModelError
+from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.engines.gpu.device import Gpu, Memory, Stream
+from fcnkit.runtime.engines.gpu.engine import GpuEngine
+from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER
+from fcnkit.runtime.engines.gpu.launcher import Shapes
+from fcnkit.runtime.engines.tensorrt.build import (
+    build_engine,
+    fingerprint,
+    machine_marks,
+    profiles_of,
+)
+from fcnkit.runtime.engines.tensorrt.cache import cache_engine, cached_engine
+from fcnkit.runtime.engines.tensorrt.files import BuiltEngine
+from fcnkit.runtime.engines.tensorrt.library import TensorRT
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
+from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.parity import GATES, Parity
+from fcnkit.runtime.probes import Probes
+from fcnkit.runtime.profile import Profile
+
+log = logging.getLogger("fcnkit")
+
+
+class TrtEngine(GpuEngine):
+    name = "trt"
+
+    def __init__(
+        self, built: BuiltEngine, trt: TensorRT, gpu: Gpu, check_probes: bool, profile: int = 0
+    ) -> None:
+        """`profile` numbers one of the engine's own profiles."""
+        self.description = f"{trt.version} on {gpu.name}"
+        self.profile = profiles_of(built.fingerprint.profile, built.probes.size)[profile]
+        self._open_bridge = partial(TrtEngine, built, trt, gpu, check_probes=False, profile=1)
+        with gpu.selected():
+            loaded = LoadedEngine(built.plan, profile, trt, gpu)
+        super().__init__(built.spec, gpu, partial(Context, loaded))
+        del loaded  # so that closing frees it, even while an error's traceback holds this frame
+        if check_probes:
+            self.require_probes(built.probes, built.model_name)
+
+    @classmethod
+    def from_onnx(
+        cls, model: ModelFile, trt: TensorRT, gpu: Gpu, options: EngineOptions
+    ) -> "TrtEngine":
+        """From the cache, or built now. Only an engine that passes its probes is cached."""
+        marks = fingerprint(model, options.precision, options.profile or Profile(), trt, gpu)
+        try:
+            if built := cached_engine(marks):
+                return cls(built, trt, gpu, options.check_probes)
+        except FcnkitError as error:
+            log.info("the cached engine is unusable (%s)", error)
+        built = build_engine(model, marks, trt, gpu)
+        engine = cls(built, trt, gpu, options.check_probes)
+        if options.check_probes:
+            cache_engine(built)
+        return engine
+
+    @classmethod
+    def from_file(
+        cls, built: BuiltEngine, path: Path, trt: TensorRT, gpu: Gpu, options: EngineOptions
+    ) -> "TrtEngine":
+        marks = built.fingerprint
+        here = replace(marks, **machine_marks(trt, gpu))  # type: ignore[arg-type]
+        if not marks.runs_on(here):
+            raise ModelError(
+                f"{path} was built for [{marks.machine}], and this machine has [{here.machine}]; "
+                f"rebuild it here: {built.rebuild_command(path)}"
+            )
+        if options.precision not in (None, marks.precision) or (
+            options.profile and options.profile.within(built.spec) != marks.profile
+        ):
+            raise InputError(
+                f"{path} is already built, in {marks.precision} with {marks.profile}; "
+                "for other settings, open the .onnx or build it again"
+            )
+        try:
+            return cls(built, trt, gpu, options.check_probes)
+        except ModelError as error:
+            raise ModelError(f"{path}: {error}: {built.rebuild_command(path)}") from error
+
+    def probe(self, probes: Probes) -> Parity:
+        assert self.profile
+        if self.profile.takes(probes.size):
+            return super().probe(probes)
+        # The bridging profile answers the probes, then vouches for this one, whose kernels differ.
+        height, width = self.profile.opt_size
+        tiled = np.pad(probes.images[:1], ((0, 0), (0, height), (0, width), (0, 0)), "wrap")
+        with self._open_bridge() as bridge:
+            parity, expected = bridge.probe(probes), bridge.masks(tiled[:, :height, :width])
+        agreement = np.mean(expected == self.masks(tiled[:, :height, :width]))
+        if agreement < GATES[self.spec.precision].pixel_agreement:
+            parity.other_faults.append(f"its two profiles agree on only {agreement:.2%} of pixels")
+        return parity
+
+
+class LoadedEngine:
+    """The weights on the GPU, and the scratch memory that its contexts take turns with."""
+
+    def __init__(self, plan: bytes, profile: int, trt: TensorRT, gpu: Gpu) -> None:
+        self.trt, self.profile = trt, profile
+        self._runtime = trt.api.Runtime(trt.logger)
+        self.engine = self._runtime.deserialize_cuda_engine(plan)
+        if self.engine is None:
+            raise ModelError(
+                f"{trt.version} cannot load the engine on {gpu.name} ({trt.take_errors()}); "
+                "rebuild it here"
+            )
+        self.scratch = Memory(gpu, max(self.engine.device_memory_size_v2, 1))
+        self._kernels = (
+            self.engine.create_runtime_config().create_runtime_cache() if trt.is_rtx else None
+        )
+
+    def new_context(self, one_shape: bool) -> tuple[Any, Any]:
+        """A context, and the settings object that must live as long as it does."""
+        api = self.trt.api
+        own_memory = api.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not self.trt.is_rtx:
+            return self.engine.create_execution_context(own_memory), None
+        config = self.engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(own_memory)
+        config.set_runtime_cache(self._kernels)
+        # By default RTX compiles a shape's kernels in the background: a graph would capture the
+        # slower stand-ins, and a pixel at a tie could change its class from frame to frame.
+        strategies = api.DynamicShapesKernelSpecializationStrategy
+        strategy = strategies.EAGER if one_shape else strategies.NONE
+        config.dynamic_shapes_kernel_specialization_strategy = strategy
+        return self.engine.create_execution_context(config), config
+
+
+class Context:
+    def __init__(self, loaded: LoadedEngine, stream: Stream, one_shape: bool) -> None:
+        self._context, self._config = loaded.new_context(one_shape)  # first, so it is freed first
+        self._loaded, self._stream, self._check = loaded, stream, loaded.trt.check
+        self._check(self._context, "make a context")
+        chosen = self._context.set_optimization_profile_async(loaded.profile, stream.address)
+        self._check(chosen, "select a profile")
+        self._context.set_device_memory(loaded.scratch.address, loaded.scratch.size)
+        self._shapes: Shapes | None = None
+
+    def enqueue(self, shapes: Shapes, image: int, channel_order: int, output: int) -> None:
+        context, raw = self._context, shapes.dtype is np.float32
+        if shapes != self._shapes:
+            self._shapes = None
+            self._check(context.set_input_shape(IMAGE, shapes.input), f"take {shapes.input}")
+            gives = tuple(context.get_tensor_shape(LOGITS if raw else MASK))
+            if gives != shapes.output:
+                raise ModelError(f"the engine gives {gives} for {shapes.input}; export it again")
+            self._shapes = shapes
+        addresses = {LOGITS: output} if raw else {MASK: output, CHANNEL_ORDER: channel_order}
+        if shapes.extra:
+            addresses[shapes.extra] = output + shapes.extra_offset
+        for name, address in {IMAGE: image, **addresses}.items():
+            self._check(context.set_tensor_address(name, address), f"bind {name}")
+        self._check(context.execute_async_v3(self._stream.address), f"run {shapes.input}")

@@ -1,0 +1,109 @@
+"""A built engine: TensorRT's own bytes, and a JSON record of what they are and where they fit."""
+
+import hashlib
+import json
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fcnkit.core.errors import InputError, ModelError
+from fcnkit.core.files import atomic_write, write_bytes
+from fcnkit.core.spec import ModelSpec, check_format
+from fcnkit.runtime.model_file import parse_json, read_model_bytes
+from fcnkit.runtime.probes import Probes
+from fcnkit.runtime.profile import Profile
+
+ENGINE_FORMAT = 1  # also covers the inputs and profiles that `build` gives an engine
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+ANY_RTX_GPU = "any RTX GPU"  # TensorRT-RTX builds for all of them when it sees none
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    model_sha256: str
+    profile: Profile
+    precision: str
+    tensorrt: str
+    gpu: str
+    system: str
+
+    @property
+    def machine(self) -> str:
+        return f"{self.tensorrt}, {self.gpu}, {self.system}"
+
+    def runs_on(self, here: "Fingerprint") -> bool:
+        same_software = (self.tensorrt, self.system) == (here.tensorrt, here.system)
+        return same_software and self.gpu in (here.gpu, ANY_RTX_GPU)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "profile": self.profile.to_dict()}
+
+
+@dataclass(frozen=True)
+class BuiltEngine:
+    plan: bytes
+    fingerprint: Fingerprint
+    spec: ModelSpec
+    probes: Probes
+    model_name: str  # the ONNX file's name, without its folder
+
+    def record(self) -> bytes:
+        stored = {
+            "format": ENGINE_FORMAT,
+            "engine_sha256": hashlib.sha256(self.plan).hexdigest(),
+            "model": self.model_name,
+            "fingerprint": self.fingerprint.to_dict(),
+            "spec": self.spec.to_dict(),
+            "probes": self.probes.to_dict(),
+        }
+        return json.dumps(stored, indent=1).encode()
+
+    @classmethod
+    def from_record(cls, plan: bytes, record: bytes, source: Path) -> "BuiltEngine":
+        stored = parse_json(record, source)
+        check_format(stored, ENGINE_FORMAT, source)
+        if stored.get("engine_sha256") != hashlib.sha256(plan).hexdigest():
+            raise ModelError(
+                f"{source} is cut short, or is not the engine that its .json describes; "
+                "copy both files again, or run `fcnkit build`"
+            )
+        try:
+            marks = stored["fingerprint"]
+            fingerprint = Fingerprint(**{**marks, "profile": Profile.of(**marks["profile"])})
+        except (KeyError, TypeError, InputError) as error:
+            raise ModelError(f"{source} has a damaged record ({error}); build it again") from error
+        spec = ModelSpec.from_dict(stored.get("spec"), source)
+        probes = Probes.from_dict(stored.get("probes"), source)
+        return cls(plan, fingerprint, spec, probes, str(stored.get("model")))
+
+    @classmethod
+    def load(cls, path: Path) -> "BuiltEngine":
+        plan = read_model_bytes(path)
+        if not record_path(path).is_file():
+            raise ModelError(
+                f"{path} has no {record_path(path).name} beside it, which holds its classes and "
+                "fingerprint; copy that too, or make both with `fcnkit build X.onnx --engine trt`"
+            )
+        return cls.from_record(plan, read_model_bytes(record_path(path)), path)
+
+    def save(self, path: Path) -> None:
+        with atomic_write(path) as file:  # neither file is replaced until both are written
+            file.write(self.plan)
+            file.flush()
+            write_bytes(record_path(path), self.record())
+
+    def rebuild_command(self, path: Path) -> str:
+        model = shlex.quote(str(path.parent / self.model_name))
+        return (
+            f"fcnkit build {model} --engine trt -o {shlex.quote(str(path))} "
+            f"--precision {self.fingerprint.precision} {self.fingerprint.profile}"
+        )
+
+
+def record_path(engine: Path) -> Path:
+    return engine.with_name(f"{engine.name}.json")
+
+
+def is_engine_file(path: Path) -> bool:
+    return path.suffix.lower() in ENGINE_SUFFIXES

@@ -1,0 +1,39 @@
+"""The validation images on which `tune` judges its candidates."""
+
+import itertools
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from fcnkit.core.errors import InputError
+from fcnkit.data.split import Split
+from fcnkit.data.warnings import also_in
+
+MAX_IMAGES = 500
+IMAGES_A_RARE_CLASS = 5
+
+log = logging.getLogger("fcnkit")
+
+
+def judged_part(validation: Split, training: Split) -> Split:
+    """An even sample that misses no class, of the pictures that distillation will not see."""
+    if shared := set(training.pairs) & set(validation.pairs):
+        raise InputError(
+            f"{min(pair.image for pair in shared)} is in both train and val, which would hide "
+            "the drop; take it out of one list"
+        )
+    seen = also_in(validation.facts, training.facts)
+    if 2 * len(seen) > len(validation):  # as with a fixed camera, where nothing better is left
+        log.warning("most of val looks like train, so expect a larger drop on other scenes")
+        seen = {}
+    elif seen:
+        log.info("%d pictures of val are also in train, or nearly so, and are not used", len(seen))
+    places = np.setdiff1d(np.arange(len(validation)), list(seen))
+    present, step = validation.class_pixels[places] > 0, -(-len(places) // MAX_IMAGES)
+    chosen = np.arange(len(places)) % step == 0
+    for column in present.T[~present[chosen].any(axis=0)]:
+        chosen[np.flatnonzero(column)[:IMAGES_A_RARE_CLASS]] = True
+    if absent := list(itertools.compress(validation.spec.classes, present.sum(axis=0) == 0)):
+        log.warning("val does not show %s, so the budget cannot protect that", ", ".join(absent))
+    return replace(validation, facts=[validation.facts[place] for place in places[chosen]])
