@@ -219,6 +219,6 @@ def test_the_judge_sees_no_copy_of_train_and_every_class(tmp_path, monkeypatch, 
     part = validation.judged_part(*splits())
     assert [pair.image.stem[-1] for pair in part.pairs] == ["1", "2", "3", "5"]
     assert f"does not show {part.spec.classes[2]}," in caplog.text
-    validation, training = splits()
-    assert len(validation.judged_part(validation.part(slice(1)), training)) == 1
+    val, training = splits()
+    assert len(validation.judged_part(val.part(slice(1)), training)) == 1
     assert "most of val looks like train" in caplog.text
