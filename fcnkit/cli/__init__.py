@@ -9,28 +9,29 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from fcnkit import CheckFailedError, FcnkitError, __version__
-from fcnkit.cli import check, data, make, run, train, tune
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": make.demo,
-    "check": data.check,
-    "train": train.train,
-    "export": make.export,
-    "build": make.build,
-    "verify": check.verify,
-    "eval": check.evaluate,
-    "bench": run.bench,
-    "predict": run.predict,
-    "tune": tune.tune,
-    "inspect": check.inspect,
-    "doctor": check.doctor,
-}
+# Each is a module in commands/, with a function `command`.
+COMMANDS = (
+    "demo",
+    "check",
+    "train",
+    "export",
+    "build",
+    "verify",
+    "eval",
+    "bench",
+    "predict",
+    "tune",
+    "inspect",
+    "doctor",
+)
 
 
 def application(arguments: Sequence[str] = ()) -> typer.Typer:
@@ -42,8 +43,8 @@ def application(arguments: Sequence[str] = ()) -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback(invoke_without_command=True)(_root)
-    for name in COMMANDS.keys() & arguments[:1] or COMMANDS:
-        app.command(name)(COMMANDS[name])
+    for name in set(COMMANDS) & set(arguments[:1]) or COMMANDS:
+        app.command(name)(import_module(f"fcnkit.cli.commands.{name}").command)
     return app
 
 

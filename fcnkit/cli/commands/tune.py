@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from fcnkit.cli import options
-from fcnkit.cli.data import takes_data
+from fcnkit.cli.data_options import takes_data
 from fcnkit.cli.printing import print_json
 from fcnkit.data.options import DataOptions
 from fcnkit.report.tables import table
@@ -18,7 +18,7 @@ CLASS_DROP_FACTOR = 10  # one class's IoU swings far more than the mean of them 
 
 
 @takes_data
-def tune(
+def command(
     checkpoint: options.Checkpoint,
     data: DataOptions,
     output: Annotated[Path | None, Option("--output", "-o", help="[default: X.tuned.onnx]")] = None,

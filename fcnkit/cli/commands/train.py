@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Option
 
 from fcnkit.cli import options
-from fcnkit.cli.data import takes_data
+from fcnkit.cli.data_options import takes_data
 from fcnkit.cli.printing import command_line
 from fcnkit.data.options import DataOptions
 
 
 @takes_data
-def train(
+def command(
     data: DataOptions,
     output: Annotated[Path | None, Option("--output", "-o", help="[default: MODEL.pt]")] = None,
     model: Annotated[str | None, Option(help="fcn8s, the default, fcn16s or fcn32s.")] = None,

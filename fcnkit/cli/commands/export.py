@@ -1,0 +1,61 @@
+"""The `export` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fcnkit.cli import options
+from fcnkit.report.tables import table
+
+
+def command(
+    checkpoint: Annotated[
+        Path,
+        Argument(metavar="CHECKPOINT", help="A .pt of ours, or someone else's weights or .onnx."),
+    ],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="[default: beside the checkpoint]")
+    ] = None,
+    precision: Annotated[str, Option(help="fp32, fp16 for a GPU, or int8.")] = "fp32",
+    calibrate: Annotated[
+        Path | None, Option(help="For int8: a folder of images like those that the model will see.")
+    ] = None,
+    target: Annotated[str | None, Option(help="For int8: cpu or trt.  [default: cpu]")] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="The plain graph: normalised float NCHW in, logits out.")
+    ] = False,
+    extra: Annotated[
+        str | None, Option("--with", help="A second output: confidence or logits.")
+    ] = None,
+    builder: options.Builder = None,
+    arch: options.Arch = None,
+    classes: options.Classes = None,
+    mean: Annotated[
+        str | None, Option(help="Of a foreign model's input: imagenet, or 1 or 3 numbers.")
+    ] = None,
+    std: Annotated[str | None, Option(help="Likewise.")] = None,
+    bgr: Annotated[bool, Option("--bgr", help="The foreign model takes BGR.")] = False,
+) -> None:
+    """Write a checkpoint as ONNX, checked against PyTorch.
+
+    Example: fcnkit export fcn8s.pt
+    """
+    from fcnkit.export import Statement, export
+
+    statement = Statement(builder=builder, arch=arch, classes=classes, mean=mean, std=std, bgr=bgr)
+    done = export(
+        checkpoint, output=output, precision=precision, calibrate=calibrate, target=target,
+        raw=raw, extra=extra, statement=statement,
+    )  # fmt: skip
+    original = "the original" if checkpoint.suffix.lower() == ".onnx" else "PyTorch"
+    for note in done.notes:
+        print(note)
+    if precision == "int8":
+        by_class = ((name, f"{iou:.1%}") for name, iou in done.parity.iou.items())
+        print(table([("on images kept out of calibration", f"IoU with {original}"), *by_class]))
+    print(
+        f"wrote {done.path} ({done.path.stat().st_size / 1e6:.1f} MB): "
+        f"{done.parity.pixel_agreement:.4%} of {done.parity.pixels:,} pixels agree with "
+        f"{original}, over {len(done.parity.iou)} classes"
+    )
