@@ -88,7 +88,7 @@ SPOILERS = {
 
 
 @pytest.mark.parametrize("cause", SPOILERS)
-def test_a_doubtful_pair_stops_with_its_cause_and_name(shapes, cause):
+def test_a_bad_pair_stops_with_its_cause_and_name(shapes, cause):
     SPOILERS[cause](first_mask(shapes))
     with pytest.raises(InputError, match=cause) as refusal:
         training_split(shapes)
@@ -122,7 +122,7 @@ def test_check_reports_everything_at_once(shapes, tmp_path):
     assert "lists all 2" in fcnkit("train", shapes, "-o", tmp_path / "m.pt", status=2).err
 
 
-def test_the_options_that_settle_a_doubt(shapes):
+def test_the_options_that_settle_a_fault(shapes):
     image, truth = training_split(shapes)[0]
     turn(shapes / "JPEGImages/train000.jpg", 3)
     assert np.array_equal(training_split(shapes, exif="upright")[0][1], truth)
@@ -165,7 +165,7 @@ def test_masks_of_0_and_1_beside_masks_of_0_and_255_are_refused(shapes):
 
 
 @pytest.mark.parametrize(("trained", "scored"), [(1, 255), (255, 1)])
-def test_a_two_class_model_reads_either_habit(shapes, trained, scored):
+def test_a_two_class_model_reads_either_convention(shapes, trained, scored):
     before = change_masks(shapes, revalued([0, *[trained] * 3]))
     spec = training_split(shapes).spec
     change_masks(shapes, lambda labels: revalued([0, scored])(np.sign(labels)), keep_names=True)
@@ -182,7 +182,7 @@ def test_sparse_ids_are_renumbered_and_a_small_gap_is_kept(shapes):
     assert (spec.classes, spec.label_ids) == (("background", "class10", "class7000"), (0, 10, 7000))
 
 
-def test_eval_matches_classes_by_name_and_refuses_strangers(shapes):
+def test_eval_matches_classes_by_name_and_refuses_unknown_ones(shapes):
     truth, model = (
         training_split(shapes)[0][1],
         ModelSpec(["Box", "sky", "_background_", *CLASSES[1::2]]),
@@ -281,7 +281,7 @@ def test_other_data_with_no_split_is_scored_whole(tmp_path):
     assert len(read_dataset(other, ["val"], trained.spec).splits["val"]) == 10
 
 
-def test_doubts_about_values_are_never_settled_by_a_guess(shapes):
+def test_ambiguous_values_are_never_settled_by_a_guess(shapes):
     with pytest.raises(InputError, match="swap their meanings"):
         training_split(shapes, classes="bg,box,disc,triangle")
     change_masks(shapes, revalued([0, 1, 2, 2]))

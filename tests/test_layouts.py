@@ -10,7 +10,7 @@ from pycocotools import mask as coco_mask
 
 from fcnkit import InputError
 from fcnkit.core.voc import VOC_CLASSES, VOC_COLOURS
-from fcnkit.data.dataset import examine, read_dataset
+from fcnkit.data.dataset import read_dataset, scan_dataset
 from fcnkit.data.finding import photographs
 from fcnkit.data.options import DataOptions
 from fcnkit.runtime.segmentation import palette_image
@@ -146,13 +146,13 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout(tmp_path, layout):
+    if layout == "labelme":
+        write(tmp_path, "SegmentationClassVisualization/{stem}.jpg")
     dataset, found = decoded(write(tmp_path, *LAYOUTS[layout]))
     assert_right(found)
     if layout in ("labelme", "CVAT", "Roboflow"):
-        assert (dataset.spec.classes, layout in str(dataset) or layout == "labelme") == (
-            NAMES,
-            True,
-        )
+        assert dataset.spec.classes == NAMES
+        assert layout in dataset.layout.kind
     if layout == "CVAT":
         assert dataset.spec.palette == COLOURS
     if not dataset.spec.held_out:
@@ -267,7 +267,7 @@ def test_coco(tmp_path, outline, crowd):
     ],
 )
 def test_a_damaged_coco_outline_is_a_fault(tmp_path, outline):
-    faults = examine(DataOptions(write_coco(tmp_path, lambda _: outline))).faults
+    faults = scan_dataset(DataOptions(write_coco(tmp_path, lambda _: outline))).faults
     assert ["damaged outline" in fault for fault in faults] == [True] * 4
 
 
@@ -280,7 +280,7 @@ def test_a_damaged_coco_outline_is_a_fault(tmp_path, outline):
     ],
 )
 def test_real_exports(name, kind, counts, second):
-    dataset = examine(DataOptions(real_data(name)))
+    dataset = scan_dataset(DataOptions(real_data(name)))
     assert (dataset.faults, dataset.spec.classes[1]) == ([], second)
     assert kind in dataset.layout.kind
     assert [len(split) for split in dataset.splits.values()] == counts

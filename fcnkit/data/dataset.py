@@ -1,4 +1,4 @@
-"""A labelled data set: found, surveyed, split and given its meaning before anything uses it."""
+"""A labelled data set, checked and split before anything uses it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.finding import find_layout
-from fcnkit.data.holdout import Holdout, held_out_before, hold_out, mark_of
-from fcnkit.data.labels.class_file import stated_legend
-from fcnkit.data.labels.class_map import decide
+from fcnkit.data.holdout import Holdout, fingerprint, held_out_before, hold_out
+from fcnkit.data.labels.class_file import stated_classes
+from fcnkit.data.labels.class_map import build_class_map
 from fcnkit.data.labels.masks import MaskReader
 from fcnkit.data.layouts.base import SPLIT_WORDS, Layout
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
-from fcnkit.data.survey import Facts, survey, value_range
+from fcnkit.data.survey import Sample, survey, value_range
 
 ALL = "all"  # a split of every labelled image
 
@@ -21,7 +21,7 @@ ALL = "all"  # a split of every labelled image
 @dataclass
 class Dataset:
     layout: Layout
-    splits: dict[str, Split] = field(default_factory=dict)  # none, if no classes could be made out
+    splits: dict[str, Split] = field(default_factory=dict)  # none, if the classes are unclear
     faults: list[str] = field(default_factory=list)  # what makes it unusable
     notes: list[str] = field(default_factory=list)
 
@@ -38,19 +38,19 @@ def read_dataset(
     options: DataOptions, names: Sequence[str], model: ModelSpec | None = None
 ) -> Dataset:
     """Those splits, labelled with the model's class ids if there is one. Any fault is an error."""
-    dataset = examine(options, names, model)
+    dataset = scan_dataset(options, names, model)
     if faults := dataset.faults:
         more = f" (`fcnkit check` lists all {len(faults)} faults)" if len(faults) > 1 else ""
         raise InputError(faults[0] + more)
     return dataset
 
 
-def examine(
+def scan_dataset(
     options: DataOptions, names: Sequence[str] | None = None, model: ModelSpec | None = None
 ) -> Dataset:
     """Like `read_dataset`, but it gathers the faults. No names means every split."""
     layout = find_layout(options)
-    legend = stated_legend(options.classes, layout.legend)
+    classes = stated_classes(options.classes, layout.classes)
     listed = {"train": [], **layout.splits}
     makes_val = not listed.get("val")
     listed[ALL] = list(dict.fromkeys(pair for pairs in listed.values() for pair in pairs))
@@ -60,8 +60,8 @@ def examine(
         raise InputError(f"{layout.root} has no split {name!r}, only {', '.join(known)}")
     sources = {name: listed["train" if name == "val" and makes_val else name] for name in names}
 
-    reader = MaskReader(options, legend.colours if legend else None)
-    looked = survey(
+    reader = MaskReader(options, classes.colours if classes else None)
+    surveyed = survey(
         list(dict.fromkeys(pair for pairs in sources.values() for pair in pairs)), reader
     )
     dataset = Dataset(layout, notes=list(layout.notes))
@@ -69,40 +69,40 @@ def examine(
     faults = [
         fault for name, each in layout.faults.items() if {name, ALL} & concerned for fault in each
     ]
-    faults += [each for each in looked.values() if isinstance(each, str)]
+    faults += [each for each in surveyed.values() if isinstance(each, str)]
     dataset.faults = list(dict.fromkeys(faults))
-    sound = {pair: each for pair, each in looked.items() if isinstance(each, Facts)}
-    if not sound:
+    valid = {pair: each for pair, each in surveyed.items() if isinstance(each, Sample)}
+    if not valid:
         dataset.faults = dataset.faults or [_empty(layout, names[0])]
         return dataset
     try:
-        meaning = decide(list(sound.values()), legend, options.ignore_index, model)
+        class_map = build_class_map(list(valid.values()), classes, options.ignore_index, model)
     except InputError as error:
         dataset.faults.append(str(error))
         return dataset
-    dataset.faults += meaning.faults
+    dataset.faults += class_map.faults
 
-    facts = {
-        name: [sound[pair] for pair in pairs if pair in sound] for name, pairs in sources.items()
+    samples = {
+        name: [valid[pair] for pair in pairs if pair in valid] for name, pairs in sources.items()
     }
-    spec = meaning.spec
-    if makes_val and (pool := facts.get("train") or facts.get("val")):
+    spec = class_map.spec
+    if makes_val and (pool := samples.get("train") or samples.get("val")):
         made = held_out_before(pool, model.held_out) if model else None
         if not made and model and "train" not in names:
             note = "there is no val split, nor one that training made, so every image is scored"
             made = Holdout([], pool, note)
         made = made or hold_out(pool)
-        facts |= {name: getattr(made, name) for name in ("train", "val") if name in facts}
-        spec = spec if model else replace(spec, held_out=[*map(mark_of, made.val)])
+        samples |= {name: getattr(made, name) for name in ("train", "val") if name in samples}
+        spec = spec if model else replace(spec, held_out=[*map(fingerprint, made.val)])
         dataset.notes.append(made.note)
     if not model:
-        spec = replace(spec, value_range=value_range(facts.get("train", [])))
+        spec = replace(spec, value_range=value_range(samples.get("train", [])))
     dataset.splits = {
-        name: Split(each, spec, reader, meaning.labels) for name, each in facts.items()
+        name: Split(each, spec, reader, class_map.labels) for name, each in samples.items()
     }
     needed = names if model else ["train"]
     if not dataset.faults:
-        dataset.faults = [_empty(layout, name) for name in needed if facts.get(name) == []]
+        dataset.faults = [_empty(layout, name) for name in needed if samples.get(name) == []]
     return dataset
 
 

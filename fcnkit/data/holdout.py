@@ -9,53 +9,54 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcnkit.data.near_duplicates import alike, copies
-from fcnkit.data.survey import Facts
+from fcnkit.data.near_duplicates import copies, similar
+from fcnkit.data.survey import Sample
 
-SHARE, MAX_IMAGES = 0.2, 500
+SHARE = 0.2  # of the images are held out
+MAX_IMAGES = 500
 NEIGHBOURS = 0.7  # the correlation at which two files in a row are frames of one scene
 GAP = 0.05  # of the frames, left out where one long scene must be cut
-_CHANGED_BITS = 2  # of a mark, which saving the image anew may flip
+_CHANGED_BITS = 2  # of a fingerprint, which saving the image anew may flip
 
 
 class Holdout(NamedTuple):
-    train: list[Facts]
-    val: list[Facts]
+    train: list[Sample]
+    val: list[Sample]
     note: str
 
 
-def mark_of(facts: Facts) -> str:
+def fingerprint(sample: Sample) -> str:
     """What a model stores of a held-out image: its name's hash, and 16 bits of light or dark."""
-    corners = facts.thumbnail[2::4, 2::4]
-    name = hashlib.sha256(facts.pair.name.encode(errors="replace")).hexdigest()[:8]
+    corners = sample.thumbnail[2::4, 2::4]
+    name = hashlib.sha256(sample.pair.name.encode(errors="replace")).hexdigest()[:8]
     return name + np.packbits(corners > 0).tobytes().hex()
 
 
-def held_out_before(pool: Sequence[Facts], marks: Collection[str]) -> Holdout | None:
+def held_out_before(pool: Sequence[Sample], fingerprints: Collection[str]) -> Holdout | None:
     """The split that training made, if most of its images are here."""
     looks = defaultdict(list)
-    for mark in filter(re.compile("[0-9a-f]{12}").fullmatch, marks):
+    for mark in filter(re.compile("[0-9a-f]{12}").fullmatch, fingerprints):
         looks[mark[:8]].append(int(mark[8:], 16))
 
-    def is_marked(mark: str) -> bool:
+    def was_held_out(mark: str) -> bool:
         changes = (each ^ int(mark[8:], 16) for each in looks[mark[:8]])
         return any(each.bit_count() <= _CHANGED_BITS for each in changes)
 
     pool = _in_order(pool)
-    known = [place for place, each in enumerate(pool) if is_marked(mark_of(each))]
-    if not known or 2 * len(known) < len(marks):
+    known = [place for place, each in enumerate(pool) if was_held_out(fingerprint(each))]
+    if not known or 2 * len(known) < len(fingerprints):
         return None
     return _split(pool, _groups(pool), known, "val is the images that training held out")
 
 
-def hold_out(pool: Sequence[Facts]) -> Holdout:
+def hold_out(pool: Sequence[Sample]) -> Holdout:
     """A choice that the data alone decides."""
     pool = _in_order(pool)
     if len(pool) < 2:
         return Holdout(pool, [], "one image is too few to hold any out for validation")
 
     wanted = min(max(round(SHARE * len(pool)), 1), MAX_IMAGES)
-    groups = sorted(_groups(pool), key=lambda group: mark_of(pool[group[0]]))
+    groups = sorted(_groups(pool), key=lambda group: fingerprint(pool[group[0]]))
     left = Counter(key for each in pool for key in each.keys.tolist())
     chosen: list[int] = []
     for group in groups:
@@ -79,7 +80,9 @@ def hold_out(pool: Sequence[Facts]) -> Holdout:
     )
 
 
-def _split(pool: list[Facts], groups: list[list[int]], chosen: Iterable[int], note: str) -> Holdout:
+def _split(
+    pool: list[Sample], groups: list[list[int]], chosen: Iterable[int], note: str
+) -> Holdout:
     """Where that cuts a group, train loses the frames next to the cut, and any copies of val."""
     held, gap = set(chosen), round(GAP * len(pool))
     near = np.zeros(len(pool), bool)
@@ -95,8 +98,8 @@ def _split(pool: list[Facts], groups: list[list[int]], chosen: Iterable[int], no
     return Holdout(training, validation, note)
 
 
-def _groups(pool: list[Facts]) -> list[list[int]]:
-    """Places in the pool, joined by likeness, by being frames in a row, or by their source."""
+def _groups(pool: list[Sample]) -> list[list[int]]:
+    """Places in the pool, joined by similarity, by being frames in a row, or by their source."""
     groups, small = np.arange(len(pool)), [each.thumbnail for each in pool]
 
     def join(members: Sequence[int] | np.ndarray) -> None:
@@ -104,7 +107,7 @@ def _groups(pool: list[Facts]) -> list[list[int]]:
         if len(found) > 1:
             groups[np.isin(groups, found)] = found[0]
 
-    for place, others in alike(small, small):
+    for place, others in similar(small, small):
         join(np.append(others, place))
     for place, (first, second) in enumerate(itertools.pairwise(pool)):
         names = first.pair.name, second.pair.name
@@ -123,5 +126,5 @@ def frame_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
-def _in_order(pool: Sequence[Facts]) -> list[Facts]:
+def _in_order(pool: Sequence[Sample]) -> list[Sample]:
     return sorted(pool, key=lambda each: frame_order(each.pair.name))

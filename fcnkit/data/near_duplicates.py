@@ -1,4 +1,4 @@
-"""Telling, from thumbnails, which pictures show the same thing."""
+"""Finding near-duplicate images, by the correlation of their thumbnails."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,8 +9,9 @@ from PIL import Image
 from fcnkit.core.images import Floats
 
 SIDE = 16
-# Correlations between thumbnails.
-ALIKE, SAME, SAME_DETAIL = 0.9, 0.97, 0.8
+SIMILAR = 0.9  # the correlation of two views of one scene
+SAME = 0.97  # of two copies
+SAME_DETAIL = 0.8  # of two copies' second derivatives
 _PRODUCTS_AT_ONCE = 1 << 22
 
 
@@ -22,8 +23,8 @@ def thumbnail(pixels: NDArray[np.integer]) -> Floats:
     return _unit(np.asarray(small))
 
 
-def alike(
-    first: Sequence[Floats], second: Sequence[Floats], least: float = ALIKE
+def similar(
+    first: Sequence[Floats], second: Sequence[Floats], least: float = SIMILAR
 ) -> Iterator[tuple[int, NDArray[np.intp]]]:
     """For each of `first` that has any, those of `second` that resemble it or its mirror image."""
     if not len(second):
@@ -46,14 +47,14 @@ def copies(first: Sequence[Floats], second: Sequence[Floats]) -> dict[int, int]:
     Lighting alone can make thumbnails correlate, so their detail must too.
     """
     found: dict[int, int] = {}
-    details = None  # most calls find no rival, and need none
-    for row, rivals in alike(first, second, SAME):
+    details = None  # most calls find no candidate, and need none
+    for row, candidates in similar(first, second, SAME):
         if details is None:
             details = np.array([_detail(each).ravel() for each in second])
         both_ways = np.stack([_detail(first[row]).ravel(), _detail(first[row][:, ::-1]).ravel()])
-        likeness = (both_ways @ details[rivals].T).max(axis=0)
-        if likeness.max() >= SAME_DETAIL:
-            found[row] = int(rivals[likeness.argmax()])
+        correlation = (both_ways @ details[candidates].T).max(axis=0)
+        if correlation.max() >= SAME_DETAIL:
+            found[row] = int(candidates[correlation.argmax()])
     return found
 
 

@@ -1,4 +1,4 @@
-"""A split: pairs whose masks have been checked, read with the data set's one meaning."""
+"""A split: pairs whose masks have been checked, read with the data set's class map."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,26 +14,26 @@ from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.labels.masks import MaskReader
 from fcnkit.data.layouts.base import Pair
-from fcnkit.data.survey import Facts
+from fcnkit.data.survey import Sample
 
 
 @dataclass(frozen=True)
 class Split:
     """Items are (HxWx3 image, HxW labels with 255 as void)."""
 
-    facts: Sequence[Facts]
+    samples: Sequence[Sample]
     spec: ModelSpec
     reader: MaskReader
     labels: dict[int, int]  # of each key
 
     def __len__(self) -> int:
-        return len(self.facts)
+        return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Pixels, Pixels]:
-        facts = self.facts[index]
-        pair = facts.pair
+        sample = self.samples[index]
+        pair = sample.pair
         try:
-            labels = self.reader(pair, facts.size, facts.turn).labelled(self.labels)
+            labels = self.reader(pair, sample.size, sample.turn).labelled(self.labels)
         except KeyError as error:
             raise InputError(f"{pair.mask} has changed since it was checked; run again") from error
         return read_image(pair.image, self.spec.value_range), labels
@@ -42,15 +42,15 @@ class Split:
         return (self[index] for index in range(len(self)))
 
     def part(self, which: slice) -> "Split":
-        return replace(self, facts=self.facts[which])
+        return replace(self, samples=self.samples[which])
 
     @property
     def pairs(self) -> list[Pair]:
-        return [each.pair for each in self.facts]
+        return [each.pair for each in self.samples]
 
     @property
     def sizes(self) -> list[Size]:
-        return [each.size for each in self.facts]
+        return [each.size for each in self.samples]
 
     @property
     def class_pixels(self) -> NDArray[np.int64]:
@@ -66,7 +66,7 @@ class Split:
     @cached_property
     def _areas_and_edges(self) -> NDArray[np.int64]:
         totals = np.zeros((len(self), len(self.spec.classes) + 1, 2), np.int64)  # void comes last
-        for total, each in zip(totals, self.facts, strict=True):
+        for total, each in zip(totals, self.samples, strict=True):
             rows = [min(self.labels[key], len(total) - 1) for key in each.keys.tolist()]
             np.add.at(total, rows, each.areas_and_edges)
         return totals[:, :-1]

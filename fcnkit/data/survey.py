@@ -1,4 +1,4 @@
-"""One look at every pair, before anything relies on the data."""
+"""Reading every pair once, for its size, its mask's keys and a thumbnail."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +24,7 @@ _OUTLIERS = 0.01  # percent of the pixels at either end, such as a sensor's stuc
 
 
 @dataclass(frozen=True)
-class Facts:
+class Sample:
     pair: Pair
     size: Size
     turn: int  # the image's EXIF orientation
@@ -34,19 +34,19 @@ class Facts:
     levels: tuple[int, int] | None  # the darkest and brightest value of a 16-bit image
 
 
-def survey(pairs: Sequence[Pair], reader: MaskReader) -> dict[Pair, Facts | str]:
-    """Each pair's facts, or what is wrong with it."""
+def survey(pairs: Sequence[Pair], reader: MaskReader) -> dict[Pair, Sample | str]:
+    """Each pair's sample, or what is wrong with it."""
     with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
-        return dict(zip(pairs, pool.map(partial(_look_at, reader), pairs), strict=True))
+        return dict(zip(pairs, pool.map(partial(_survey_pair, reader), pairs), strict=True))
 
 
-def value_range(facts: Sequence[Facts]) -> tuple[int, int] | None:
+def value_range(samples: Sequence[Sample]) -> tuple[int, int] | None:
     """The 16-bit values that become black and white.
 
     A 10- or 12-bit camera gets its whole scale. Values in a narrow band, as a thermal camera's are,
     get that band with a margin.
     """
-    levels = [each.levels for each in facts if each.levels]
+    levels = [each.levels for each in samples if each.levels]
     if not levels:
         return None
     low, high = min(low for low, _ in levels), max(high for _, high in levels)
@@ -57,7 +57,7 @@ def value_range(facts: Sequence[Facts]) -> tuple[int, int] | None:
     return max(low - margin, 0), min(high + margin, 65535)
 
 
-def _look_at(reader: MaskReader, pair: Pair) -> Facts | str:
+def _survey_pair(reader: MaskReader, pair: Pair) -> Sample | str:
     try:
         with open_image(pair.image) as image:
             turn, size = orientation(image), upright_size(image)
@@ -71,4 +71,4 @@ def _look_at(reader: MaskReader, pair: Pair) -> Facts | str:
     if pixels.dtype != np.uint8:
         low, high = np.percentile(pixels[::2, ::2], [_OUTLIERS, 100 - _OUTLIERS])
         levels = int(low), int(high)
-    return Facts(pair, size, turn, mask.keys, mask.areas_and_edges(), thumbnail(pixels), levels)
+    return Sample(pair, size, turn, mask.keys, mask.areas_and_edges(), thumbnail(pixels), levels)

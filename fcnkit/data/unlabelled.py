@@ -1,4 +1,4 @@
-"""Gathering unlabelled pictures from a folder or a video, without any that are held out."""
+"""Gathering unlabelled images from a folder or a video, without any that are held out."""
 
 import hashlib
 import math
@@ -25,10 +25,12 @@ from fcnkit.data.near_duplicates import copies, thumbnail
 from fcnkit.data.survey import DRAFT_SIDE
 from fcnkit.data.video import VIDEO_SUFFIXES, Video
 
-MAX_PICTURES = 50_000
+MAX_IMAGES = 50_000
 SECONDS_A_FRAME = 0.25  # at least
 # A picture is new if so many of its cells differ from the last one kept, by so many grey levels.
-_CELLS, _CHANGED_CELLS, _CHANGED_LEVELS = 64, 8, 12
+_CELLS = 64  # a side
+_CHANGED_CELLS = 8
+_CHANGED_LEVELS = 12
 _NEAR_FRAMES = 8  # on either side of a held-out picture go with it, if they show its scene
 _HELD_OUT = "that are in val or test, or nearly so"
 
@@ -46,7 +48,7 @@ class Unlabelled:
         return f"{len(self.paths)} unlabelled images{shrunk}{reasons}"
 
 
-class _Picture(NamedTuple):
+class _Candidate(NamedTuple):
     path: Path
     size: Size
     thumbnail: Floats
@@ -56,9 +58,9 @@ def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
     found, last = Unlabelled(), np.full((_CELLS, _CELLS), -255)
     held, training = _held_out_thumbnails(dataset), dataset.splits["train"]
     labelled = {pair.image.resolve() for pair in training.pairs}
-    kept: dict[int, _Picture] = {}  # these two by their place among all the pictures
+    kept: dict[int, _Candidate] = {}  # these two by their place among all the pictures
     matches: dict[int, Floats] = {}
-    for place, (path, pixels) in enumerate(_pictures(source, dataset, found.left_out)):
+    for place, (path, pixels) in enumerate(_images(source, dataset, found.left_out)):
         small = thumbnail(pixels)
         grey = Image.fromarray(pixels).convert("L")
         cells = np.asarray(grey.resize((_CELLS, _CELLS), Image.Resampling.BOX), int)
@@ -69,14 +71,14 @@ def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
             found.left_out["that are in train"] += 1
         elif np.count_nonzero(np.abs(cells - last) >= _CHANGED_LEVELS) < _CHANGED_CELLS:
             found.left_out["nearly identical to the one before"] += 1
-        elif len(kept) == MAX_PICTURES:
-            raise InputError(f"{source} holds over {MAX_PICTURES:,} different pictures; use a part")
+        elif len(kept) == MAX_IMAGES:
+            raise InputError(f"{source} holds over {MAX_IMAGES:,} different pictures; use a part")
         else:
             if not path.exists():
                 save_image(Image.fromarray(pixels), path)
-            last, kept[place] = cells, _Picture(path, Size(*pixels.shape[:2]), small)
+            last, kept[place] = cells, _Candidate(path, Size(*pixels.shape[:2]), small)
 
-    for place in _around(matches, kept, np.array([each.thumbnail for each in training.facts])):
+    for place in _around(matches, kept, np.array([each.thumbnail for each in training.samples])):
         found.left_out[_HELD_OUT] += 1
         del kept[place]
     # Labelled images are often small exports of the frames, and objects must look as large in both.
@@ -92,7 +94,7 @@ def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
     return found
 
 
-def _around(matches: dict[int, Floats], kept: dict[int, _Picture], training: Floats) -> set[int]:
+def _around(matches: dict[int, Floats], kept: dict[int, _Candidate], training: Floats) -> set[int]:
     """The frames that show a held-out picture's scene: those near it, and further ones for as long
     as they are more like it than like any training image."""
     places, found, marks = list(kept), set(), [-math.inf, *matches, math.inf]
@@ -114,7 +116,7 @@ def _around(matches: dict[int, Floats], kept: dict[int, _Picture], training: Flo
 def _held_out_thumbnails(dataset: Dataset) -> list[Floats]:
     """Two of each: the survey's, which suits a shrunk copy, and one made as a candidate's is."""
     validation, test = dataset.splits["val"], dataset.layout.splits.get("test", [])
-    held = [each.thumbnail for each in validation.facts]
+    held = [each.thumbnail for each in validation.samples]
     for pair in test:
         with suppress(InputError):  # it cannot be scored either
             held.append(thumbnail(read_levels(pair.image, at_least=DRAFT_SIDE)))
@@ -146,7 +148,7 @@ def _files(source: Path, dataset: Dataset) -> list[Path]:
     return files
 
 
-def _pictures(
+def _images(
     source: Path, dataset: Dataset, left_out: Counter[str]
 ) -> Iterator[tuple[Path, Pixels]]:
     for file in _files(source, dataset):
@@ -154,12 +156,8 @@ def _pictures(
             with closing(Video(str(file))) as video:
                 for frame in video.frames(SECONDS_A_FRAME):
                     pixels = np.ascontiguousarray(frame.pixels)
-                    yield (
-                        cache_folder()
-                        / "frames"
-                        / f"{hashlib.sha256(pixels.data).hexdigest()}.jpg",
-                        pixels,
-                    )
+                    name = hashlib.sha256(pixels.data).hexdigest()
+                    yield cache_folder() / "frames" / f"{name}.jpg", pixels
             continue
         try:
             pixels = read_image(file, dataset.spec.value_range)

@@ -9,19 +9,16 @@ from fcnkit.core.sizes import round_up
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.near_duplicates import copies
 from fcnkit.data.split import Split
-from fcnkit.data.survey import Facts
+from fcnkit.data.survey import Sample
 
-LARGE_SIDE, LEAST_MAX_SIDE = 1024, 512
+LARGE_SIDE = 1024
+LEAST_MAX_SIDE = 512
 KEPT_WIDTH = 12  # pixels that the thinnest class keeps when photos are shrunk
 
 
-def doubts(dataset: Dataset, stride: int, max_side: int | None) -> list[str]:
-    return [
-        *_missing_classes(dataset),
-        *_blank_masks(dataset),
-        *_thin(dataset, stride, max_side),
-        *_leaks(dataset),
-    ]
+def dataset_warnings(dataset: Dataset, stride: int, max_side: int | None) -> list[str]:
+    thin = _thin(dataset, stride, max_side)
+    return [*_missing_classes(dataset), *_blank_masks(dataset), *thin, *_leaks(dataset)]
 
 
 def suggested_max_side(split: Split) -> int | None:
@@ -34,8 +31,8 @@ def suggested_max_side(split: Split) -> int | None:
     return side if side < 0.9 * np.median(longer) else None
 
 
-def also_in(held: Sequence[Facts], training: Sequence[Facts]) -> dict[int, int]:
-    """For each held-out picture that has one, the place of its copy or variant in `training`."""
+def find_leaks(held: Sequence[Sample], training: Sequence[Sample]) -> dict[int, int]:
+    """For each held-out image that has one, the place of its copy or variant in `training`."""
     found = copies([each.thumbnail for each in held], [each.thumbnail for each in training])
     sources = {each.pair.name.partition(".rf.")[0]: place for place, each in enumerate(training)}
     for place, each in enumerate(held):
@@ -59,7 +56,7 @@ def _missing_classes(dataset: Dataset) -> Iterator[str]:
         absent = itertools.compress(split.spec.classes, split.class_pixels.sum(axis=0) == 0)
         if len(split) and (names := list(absent)):
             effect = "learned" if name == "train" else "scored"
-            yield f"{name} has no pixel of {_some(names, 12)}, which so cannot be {effect} there"
+            yield f"{name} has no pixel of {_some(names, 12)}, so it cannot be {effect} there"
 
 
 def _blank_masks(dataset: Dataset) -> Iterator[str]:
@@ -91,10 +88,10 @@ def _thin(dataset: Dataset, stride: int, max_side: int | None) -> Iterator[str]:
 
 
 def _leaks(dataset: Dataset) -> Iterator[str]:
-    training = dataset.splits["train"].facts
+    training = dataset.splits["train"].samples
     for name in ("val", "test"):
-        held = dataset.splits[name].facts if name in dataset.splits else []
-        if found := also_in(held, training):
+        held = dataset.splits[name].samples if name in dataset.splits else []
+        if found := find_leaks(held, training):
             shown = [f"{held[a].pair.image} = {training[b].pair.image}" for a, b in found.items()]
             yield (
                 f"{len(found)} pictures are in both train and {name}, or nearly so, which makes "

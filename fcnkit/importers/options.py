@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import IMAGENET, ModelSpec, Normalisation, check_class_count
 from fcnkit.core.voc import VOC_CLASSES
-from fcnkit.data.labels.class_file import Legend, numbered_names, parse_classes
+from fcnkit.data.labels.class_file import ClassList, numbered_names, parse_classes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Statement:
     bgr: bool = False
 
     @property
-    def legend(self) -> Legend | None:
+    def legend(self) -> ClassList | None:
         return None if self.classes is None else parse_classes(self.classes)
 
     def refuse_for(self, source: object) -> None:

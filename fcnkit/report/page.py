@@ -86,9 +86,8 @@ def _chart(history: History, lines: Mapping[str, str], factor: float) -> str:
         path = " ".join(f"{x},{y}" for x, y in places)
         parts += [f'<polyline points="{path}" stroke="{colour}"/>']
         parts += [f'<circle cx="{x}" cy="{y}" r="2" fill="{colour}"/>' for x, y in places]
-        parts += [f'<text x="{40 + 180 * number}" y="14" fill="{colour}">{label}</text>'] * bool(
-            points
-        )
+        if points:
+            parts += [f'<text x="{40 + 180 * number}" y="14" fill="{colour}">{label}</text>']
     return f'<svg viewBox="0 0 410 206" role="img">{"".join(parts)}</svg>'
 
 
@@ -142,5 +141,5 @@ def _figure(split: Split, place: int, miou: float, segment: Segmenter) -> str:
         picture.save(file, "JPEG", quality=85)
         data = base64.b64encode(file.getvalue()).decode()
         tags += f'<img alt={text} src="data:image/jpeg;base64,{data}">'
-    name = escape(split.facts[place].pair.image.name)
+    name = escape(split.samples[place].pair.image.name)
     return f"<figure>{tags}<figcaption>{name}: mIoU {miou:.1%}</figcaption></figure>"

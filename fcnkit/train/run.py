@@ -16,7 +16,7 @@ from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import Dataset, read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
-from fcnkit.data.warnings import doubts, suggested_max_side
+from fcnkit.data.warnings import dataset_warnings, suggested_max_side
 from fcnkit.measure.accuracy import Accuracy, Scores
 from fcnkit.models import Checkpoint
 from fcnkit.models.engine import TorchEngine
@@ -96,7 +96,7 @@ def _announce(dataset: Dataset, stride: int, max_side: int | None) -> ModelSpec:
             "--max-side %d, now and whenever it runs; give a larger value to keep more detail",
             max_side,
         )
-    for note in (*dataset.notes, *doubts(dataset, stride, max_side)):
+    for note in (*dataset.notes, *dataset_warnings(dataset, stride, max_side)):
         log.info("note: %s", note)
     if np.count_nonzero(training.class_pixels.sum(axis=0)) < 2:
         raise InputError("the train split holds only one class; add images that show the others")

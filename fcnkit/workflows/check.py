@@ -1,4 +1,4 @@
-"""`check`: all that is wrong or doubtful in a data set, at once."""
+"""`check`: all that is wrong or suspect in a data set, at once."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,10 +8,10 @@ import numpy as np
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import check_output
 from fcnkit.core.image_files import save_image
-from fcnkit.data.dataset import examine
+from fcnkit.data.dataset import scan_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
-from fcnkit.data.warnings import doubts, suggested_max_side
+from fcnkit.data.warnings import dataset_warnings, suggested_max_side
 from fcnkit.report.pictures import contact_sheet
 
 SHEET_IMAGES = 24
@@ -29,14 +29,14 @@ class Findings:
 
 
 def check_data(data: DataOptions, sheet: Path, stride: int) -> Findings:
-    dataset = examine(data)
+    dataset = scan_dataset(data)
     findings = Findings(not dataset.faults, str(dataset), dataset.faults, dataset.notes)
     splits = {name: split for name, split in dataset.splits.items() if split}
     if "train" not in splits:
         return findings
     if max_side := suggested_max_side(splits["train"]):
         findings.notes.append(f"`train` will shrink these large photos to --max-side {max_side}")
-    findings.notes += doubts(dataset, stride, max_side)
+    findings.notes += dataset_warnings(dataset, stride, max_side)
     findings.images = {name: len(split) for name, split in splits.items()}
     for label, name in enumerate(dataset.spec.classes):
         pixels = {part: split.class_pixels[:, label] for part, split in splits.items()}
@@ -58,13 +58,13 @@ def _draw(splits: dict[str, Split], sheet: Path) -> None:
     check_output(sheet, (".png", ".jpg", ".jpeg"), *inputs)
     training = splits["train"]
     shown = (
-        (training.facts[place].pair.image.name, *training[place]) for place in _varied(training)
+        (training.samples[place].pair.image.name, *training[place]) for place in _varied(training)
     )
     save_image(contact_sheet(shown, training.spec), sheet)
 
 
 def _varied(split: Split) -> list[int]:
-    """Each class's largest showing, then an even spread."""
+    """The image with most of each class, then an even spread."""
     largest = split.class_pixels.argmax(axis=0)[split.class_pixels.any(axis=0)]
     spread = np.linspace(0, len(split) - 1, SHEET_IMAGES).round().astype(int)
     return list(dict.fromkeys([*largest.tolist(), *spread.tolist()]))[:SHEET_IMAGES]

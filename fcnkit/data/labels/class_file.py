@@ -13,13 +13,8 @@ from fcnkit.data.lists import read_lines
 
 CLASS_FILE = "class_names.txt"
 CLASS_FILES = (
-    "labelmap.txt",
-    "_classes.csv",
-    CLASS_FILE,
-    "class_dict.csv",
-    "label_colors.txt",
-    "classes.txt",
-)
+    "labelmap.txt", "_classes.csv", CLASS_FILE, "class_dict.csv", "label_colors.txt", "classes.txt",
+)  # fmt: skip
 _COLOURED = re.compile(
     r"(.+?)\s*:\s*(?:(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*(?::[^:]*){0,2}|:[^:]*:[^:]*)"
 )
@@ -28,17 +23,21 @@ _NUMBERED = re.compile(r"(\d+)(?: *[:,] *| +)(\S.*)")
 
 
 @dataclass(frozen=True)
-class Legend:
+class ClassList:
     count: int
     names: tuple[str, ...] | None = None
     ids: tuple[int, ...] | None = None  # each class's mask value, if that is stated
     colours: tuple[Colour, ...] | None = None
     void_ids: tuple[int, ...] = ()
 
+    @property
+    def values(self) -> Sequence[int]:
+        return self.ids or range(self.count)
+
     @classmethod
     def of(
         cls, names: Sequence[str], ids: Sequence[int] = (), colours: Sequence[Colour] = ()
-    ) -> "Legend":
+    ) -> "ClassList":
         check_class_names(names)
         for kind, values in (("value", ids), ("colour", colours)):
             if len(set(values)) < len(values):
@@ -58,7 +57,7 @@ def plain_name(name: str) -> str:
     return name.strip("_").casefold()
 
 
-def stated_legend(option: str | None, found: Legend | None) -> Legend | None:
+def stated_classes(option: str | None, found: ClassList | None) -> ClassList | None:
     """--classes, if given; it renames the data's own classes, which keep their values."""
     if option is None:
         return found
@@ -82,33 +81,33 @@ def stated_legend(option: str | None, found: Legend | None) -> Legend | None:
     return stated
 
 
-def parse_classes(option: str) -> Legend:
+def parse_classes(option: str) -> ClassList:
     """Read --classes: a count, names with commas, or a class file."""
     if option.strip().isdecimal():
         check_class_count(int(option))
-        return Legend(int(option))
+        return ClassList(int(option))
     if "," not in option or (len(option) < 255 and Path(option).is_file()):
         if not Path(option).is_file():
             raise InputError(
                 f"--classes is {option!r}; it must be a count, names with commas, or a file"
             )
         return read_class_file(Path(option))
-    return Legend.of([name.strip() for name in option.split(",")])
+    return ClassList.of([name.strip() for name in option.split(",")])
 
 
-def own_legend(files: Sequence[Path]) -> Legend | None:
+def find_class_file(files: Sequence[Path]) -> ClassList | None:
     """From the most telling kind of class file among these. Its copies must agree."""
     for name in CLASS_FILES:
-        legends = {read_class_file(path): path for path in files if path.name.lower() == name}
-        if len(legends) > 1:
-            first, second, *_ = legends.values()
+        class_lists = {read_class_file(path): path for path in files if path.name.lower() == name}
+        if len(class_lists) > 1:
+            first, second, *_ = class_lists.values()
             raise InputError(f"{first} and {second} differ; make them the same")
-        if legends:
-            return next(iter(legends))
+        if class_lists:
+            return next(iter(class_lists))
     return None
 
 
-def read_class_file(path: Path) -> Legend:
+def read_class_file(path: Path) -> ClassList:
     lines = read_lines(path)
     try:
         if path.suffix.lower() == ".csv":
@@ -125,15 +124,15 @@ def read_class_file(path: Path) -> Legend:
             return _from_table(["value,name", *(_NUMBERED.sub(r"\1,\2", line) for line in lines)])
         lines = ["background", *lines] if len(lines) == 1 else lines
         # labelme's labels.txt lists void first, with no id.
-        return Legend.of(lines[1:] if lines[:1] == ["__ignore__"] else lines)
+        return ClassList.of(lines[1:] if lines[:1] == ["__ignore__"] else lines)
     except InputError as error:
         raise InputError(f"{path} is no usable class file: {error}") from error
 
 
-def _from_label_map(lines: list[str]) -> Legend:
+def _from_label_map(lines: list[str]) -> ClassList:
     """CVAT's `name:r,g,b::`. A label with no colour, such as a body part, is in no mask."""
     if not any(":" in line for line in lines):
-        return Legend.of(lines)
+        return ClassList.of(lines)
     entries = []
     for line in lines:
         if not (match := _COLOURED.fullmatch(line)):
@@ -143,7 +142,7 @@ def _from_label_map(lines: list[str]) -> Legend:
     return _coloured(entries)
 
 
-def _from_table(lines: list[str]) -> Legend:
+def _from_table(lines: list[str]) -> ClassList:
     """Roboflow's `value, name`, or `name, r, g, b`, below a header or not."""
     separator = ";" if lines and lines[0].count(";") > lines[0].count(",") else ","
     cells = csv.reader(lines, delimiter=separator, skipinitialspace=True)
@@ -158,12 +157,12 @@ def _from_table(lines: list[str]) -> Legend:
                 f"the row {', '.join(row)[:60]!r} must be `value, name` or `name, r, g, b`"
             )
     rows.sort(key=lambda row: int(row[0]))
-    return Legend.of(
+    return ClassList.of(
         [", ".join(row[1:]) if columns == 2 else row[1] for row in rows],
         ids=[int(row[0]) for row in rows],
     )
 
 
-def _coloured(entries: list[tuple[str, Colour]]) -> Legend:
+def _coloured(entries: list[tuple[str, Colour]]) -> ClassList:
     classes = [entry for entry in entries if entry[1] != VOC_COLOURS[VOID]]
-    return Legend.of([name for name, _ in classes], colours=[colour for _, colour in classes])
+    return ClassList.of([name for name, _ in classes], colours=[colour for _, colour in classes])

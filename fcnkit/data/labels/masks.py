@@ -1,4 +1,4 @@
-"""Reading a mask as it is stored. What its values mean is decided later, for the whole data set.
+"""Decoding one mask into keys. `class_map.py` then gives each key its class.
 
 Each pixel becomes one key: a grey value as it is, or a colour or palette entry under a flag.
 """
@@ -25,7 +25,8 @@ SNAP_REMEDY = (
     "export the masks as PNG with no smoothing, or use --snap-masks, which takes each pixel to the "
     "nearest class colour (black or white, unless a class file gives colours)"
 )
-_NEAR, _BLUR_WIDTH = 48, 4  # pixels that are not near a class colour must lie in a narrow band
+_NEAR = 48  # levels, on each channel, from a class colour
+_BLUR_WIDTH = 4  # pixels; those that are near no class colour must lie in a narrower band
 
 Keys = NDArray[np.int64]
 

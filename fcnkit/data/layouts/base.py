@@ -1,19 +1,28 @@
-"""What finding a data set gives, and the names that splits go by."""
+"""What a layout is given and what it returns, and the names of splits."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fcnkit.core.images import Pixels
-from fcnkit.data.labels.class_file import Legend
+from fcnkit.data.labels.class_file import ClassList
+from fcnkit.data.options import DataOptions
 
 SPLIT_WORDS = {
     "train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val",
     "test": "test", "testing": "test",
 }  # fmt: skip
+
+
+class Search(NamedTuple):
+    root: Path
+    files: list[Path]
+    images: Path | None  # where --images and --masks point
+    masks: Path | None
+    options: DataOptions
 
 
 class Drawn(Protocol):
@@ -37,7 +46,7 @@ class Pair:
 class Layout:
     kind: str
     root: Path
-    legend: Legend | None = None
+    classes: ClassList | None = None
     splits: dict[str, list[Pair]] = field(default_factory=dict)
     faults: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by split
     notes: list[str] = field(default_factory=list)

@@ -1,11 +1,9 @@
 """Cityscapes (Cordts et al.): its benchmark's 19 classes; every other label id is void."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from fcnkit.data.labels.class_file import Legend, own_legend
-from fcnkit.data.layouts.base import Layout, Pair, missing_image, split_named_in
+from fcnkit.data.labels.class_file import ClassList, find_class_file
+from fcnkit.data.layouts.base import Layout, Pair, Search, missing_image, split_named_in
 
 IMAGE_END = "_leftImg8bit"
 _CLASSES = {
@@ -18,21 +16,22 @@ _CLASSES = {
     31: ("train", (0, 80, 100)), 32: ("motorcycle", (0, 0, 230)), 33: ("bicycle", (119, 11, 32)),
 }  # fmt: skip
 _NAMES, _COLOURS = zip(*_CLASSES.values(), strict=True)
-_BY_TRAIN_ID = Legend.of(_NAMES, colours=_COLOURS)
+_BY_TRAIN_ID = ClassList.of(_NAMES, colours=_COLOURS)
 _BY_LABEL_ID = replace(
     _BY_TRAIN_ID, ids=tuple(_CLASSES), void_ids=tuple(sorted(set(range(34)) - set(_CLASSES)))
 )
 _MASK_ENDS = {"_gtFine_labelIds": _BY_LABEL_ID, "_gtFine_labelTrainIds": _BY_TRAIN_ID}
 
 
-def find_cityscapes(root: Path, files: Sequence[Path]) -> Layout | None:
+def find_cityscapes(search: Search) -> Layout | None:
+    root, files = search.root, search.files
     images = {
         path.stem.removesuffix(IMAGE_END): path for path in files if path.stem.endswith(IMAGE_END)
     }
-    for end, legend in _MASK_ENDS.items():
+    for end, classes in _MASK_ENDS.items():
         if masks := [path for path in files if path.stem.endswith(end)]:
-            own = own_legend([path for path in files if path.name == "label_colors.txt"])
-            layout = Layout("Cityscapes", root, own if own and legend.ids else legend)
+            own = find_class_file([path for path in files if path.name == "label_colors.txt"])
+            layout = Layout("Cityscapes", root, own if own and classes.ids else classes)
             for mask in masks:
                 name = mask.stem.removesuffix(end)
                 split = split_named_in([mask.parent.parent.name, mask.parent.name]) or "train"

@@ -8,7 +8,6 @@ import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -20,8 +19,8 @@ from fcnkit.core.image_files import IMAGE_SUFFIXES
 from fcnkit.core.images import Pixels
 from fcnkit.core.sizes import MAX_PIXELS, Size
 from fcnkit.core.voc import VOID
-from fcnkit.data.labels.class_file import Legend, plain_name
-from fcnkit.data.layouts.base import Layout, Pair, missing_image, split_named_in
+from fcnkit.data.labels.class_file import ClassList, plain_name
+from fcnkit.data.layouts.base import Layout, Pair, Search, missing_image, split_named_in
 from fcnkit.data.layouts.outlines import Outline, region_of
 
 MAX_JSON_BYTES = 2 << 30
@@ -56,11 +55,16 @@ class Annotated:
         return self.source
 
 
-def find_coco(root: Path, files: Sequence[Path]) -> Layout | None:
-    pictures = defaultdict(list)
+def find_coco(search: Search) -> Layout | None:
+    root, files = search.root, []
+    for path in search.files:
+        named = search.masks if path.suffix.lower() == ".json" else search.images
+        if not named or named in (path, *path.parents):
+            files.append(path)
+    images = defaultdict(list)
     for path in (path for path in files if path.suffix.lower() in IMAGE_SUFFIXES):
-        pictures[unicodedata.normalize("NFC", path.name)].append(path)
-    stems = {path.stem for paths in pictures.values() for path in paths}
+        images[unicodedata.normalize("NFC", path.name)].append(path)
+    stems = {path.stem for paths in images.values() for path in paths}
     documents: dict[Path, dict[str, Any]] = {}
     layout = Layout("COCO JSON", root)
     for path in files:
@@ -74,12 +78,12 @@ def find_coco(root: Path, files: Sequence[Path]) -> Layout | None:
     if not documents:
         return None
     try:
-        layout.legend, labels = _classes(list(documents.values()))
+        layout.classes, labels = _classes(list(documents.values()))
         sources: dict[tuple[str, Path], Path] = {}
         for path, document in documents.items():
             place = path.relative_to(root).parts if root in path.parents else [path.name]
             split = split_named_in(place) or "train"
-            for entry in _pairs(path, document, labels, pictures, split):
+            for entry in _pairs(path, document, labels, images, split):
                 if (
                     isinstance(entry, Pair)
                     and sources.setdefault((split, entry.image), path) != path
@@ -112,7 +116,7 @@ def _read(path: Path) -> dict[str, Any] | None:
     return document if is_coco else None
 
 
-def _classes(documents: list[dict[str, Any]]) -> tuple[Legend, dict[str, int]]:
+def _classes(documents: list[dict[str, Any]]) -> tuple[ClassList, dict[str, int]]:
     """By name, since each split's file may number them anew."""
     annotations = [each for document in documents for each in document["annotations"]]
     if not any(each.get("segmentation") for each in annotations):
@@ -128,15 +132,15 @@ def _classes(documents: list[dict[str, Any]]) -> tuple[Legend, dict[str, int]]:
             is_project = category["id"] == 0 and 0 not in used and category["name"] in parents
             if not is_project:
                 names.setdefault(plain_name(category["name"].strip()), category["name"].strip())
-    legend = Legend.of(list(names.values()), ids=range(len(names)))
-    return legend, {name: label for label, name in enumerate(names)}
+    classes = ClassList.of(list(names.values()), ids=range(len(names)))
+    return classes, {name: label for label, name in enumerate(names)}
 
 
 def _pairs(
     path: Path,
     document: dict[str, Any],
     labels: dict[str, int],
-    pictures: dict[str, list[Path]],
+    images: dict[str, list[Path]],
     split: str,
 ) -> list[Pair | str]:
     names = {each["id"]: plain_name(each["name"].strip()) for each in document["categories"]}
@@ -155,7 +159,7 @@ def _pairs(
     entries: list[Pair | str] = []
     for image in document["images"]:
         stated = PureWindowsPath(unicodedata.normalize("NFC", image["file_name"]))  # either slash
-        source, found = f"{stated.name} in {path}", pictures.get(stated.name, [])
+        source, found = f"{stated.name} in {path}", images.get(stated.name, [])
         for fits in (
             lambda each, end=stated.parts: each.parts[-len(end) :] == end,
             lambda each: path.parent in each.parents,

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from fcnkit.core.errors import InputError
 from fcnkit.core.image_files import IMAGE_SUFFIXES
-from fcnkit.data.layouts.base import SPLIT_WORDS, Layout, Pair, missing_image
+from fcnkit.data.labels.class_file import find_class_file
+from fcnkit.data.layouts.base import SPLIT_WORDS, Layout, Pair, Search, missing_image
 from fcnkit.data.lists import read_lines
 
 VOC_IMAGES, VOC_MASKS, VOC_LISTS = "JPEGImages", "SegmentationClass", "ImageSets/Segmentation"
@@ -24,6 +26,11 @@ _FOLDERS = [
 _MASK_SUFFIX = re.compile(r"(?<=.)(?:[-_. ](?i:mask|label|gt|seg|segmentation)|_L)$")
 _SECOND_COLUMN = re.compile(r"(?i)(?<=\.(?:jpg|png|bmp|tif)) +\S.*\.(?:png|bmp|tif)$")
 _ROLE_WORDS = re.compile(r"(?i)^(?:mask|label|image|img)[-_ ]?(?=.)|(?<=.)[-_ ](?:image|img)$")
+_TOOLS = {
+    "labelmap.txt": "CVAT segmentation masks",
+    "_classes.csv": "Roboflow PNG masks",
+    "segmentationclassvisualization": "labelme's VOC conversion",
+}
 
 
 class Entry(NamedTuple):
@@ -31,6 +38,57 @@ class Entry(NamedTuple):
     split: str | None
     name: str  # its path, less its extension and the folders that give its split or role
     is_mask: bool | None  # None if no folder says
+
+
+def find_folders(search: Search) -> Layout | None:
+    root, files, images, masks, options = search
+    if masks and masks.is_file():
+        return None
+    folders = {
+        parent for folder in {path.parent for path in files} for parent in (folder, *folder.parents)
+    }
+    voc = sorted(each.parent for each in folders if each.name == VOC_MASKS and root in each.parents)
+    if len(voc) > 1 and not masks:
+        raise InputError(f"{root} holds both {voc[0]} and {voc[1]}; name one of them")
+    kind = "image and mask folders"
+    if voc and not masks:
+        kind, root, masks = "Pascal VOC", voc[0], voc[0] / VOC_MASKS
+        images = images or root / VOC_IMAGES
+
+    entries = entries_below(root, files)
+    mask_entries = (
+        entries_below(masks, files, True) if masks else list(filter(looks_like_a_mask, entries))
+    )
+    if images == masks and masks:  # one folder, in which a suffix marks the masks
+        mask_entries = list(filter(looks_like_a_mask, entries_below(masks, files)))
+    if not mask_entries:
+        return None
+    taken = {entry.path for entry in mask_entries}
+    image_entries = entries_below(images, files, False) if images else entries
+    image_entries = [
+        entry for entry in image_entries if entry.path not in taken and not looks_like_a_mask(entry)
+    ]
+
+    own = [path for path in files if root in path.parents]
+    marks = {path.name.lower() for path in (*own, *folders) if root in path.parents}
+    kind = next((tool for mark, tool in _TOOLS.items() if mark in marks), kind)
+    layout = Layout(kind, root)
+    try:
+        layout.classes = find_class_file(own)
+    except InputError:
+        if options.classes is None:  # else the option takes its place
+            raise
+    lists = [
+        path
+        for path in own
+        if path.suffix.lower() == ".txt"
+        and (
+            path.parent == root / VOC_LISTS
+            or (path.parent in (root, root / "splits") and path.stem.lower() in SPLIT_WORDS)
+        )
+    ]
+    _pair_up(layout, [*mask_entries, *image_entries], lists)
+    return layout
 
 
 def entries_below(root: Path, files: Iterable[Path], is_mask: bool | None = None) -> list[Entry]:
@@ -61,7 +119,7 @@ def looks_like_a_mask(entry: Entry) -> bool:
     return bool(suffixed and suffixed[0] != "_L") if entry.is_mask is None else entry.is_mask
 
 
-def pair_up(layout: Layout, entries: Sequence[Entry], lists: Sequence[Path]) -> None:
+def _pair_up(layout: Layout, entries: Sequence[Entry], lists: Sequence[Path]) -> None:
     """Fill the layout's splits: from its lists if it has any, else from its folders' names."""
     masks = [entry for entry in entries if looks_like_a_mask(entry)]
     images = [entry for entry in entries if not looks_like_a_mask(entry)]

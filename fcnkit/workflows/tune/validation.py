@@ -8,7 +8,7 @@ import numpy as np
 
 from fcnkit.core.errors import InputError
 from fcnkit.data.split import Split
-from fcnkit.data.warnings import also_in
+from fcnkit.data.warnings import find_leaks
 
 MAX_IMAGES = 500
 IMAGES_A_RARE_CLASS = 5
@@ -23,7 +23,7 @@ def judged_part(validation: Split, training: Split) -> Split:
             f"{min(pair.image for pair in shared)} is in both train and val, which would hide "
             "the drop; take it out of one list"
         )
-    seen = also_in(validation.facts, training.facts)
+    seen = find_leaks(validation.samples, training.samples)
     if 2 * len(seen) > len(validation):  # as with a fixed camera, where nothing better is left
         log.warning("most of val looks like train, so expect a larger drop on other scenes")
         seen = {}
@@ -36,4 +36,4 @@ def judged_part(validation: Split, training: Split) -> Split:
         chosen[np.flatnonzero(column)[:IMAGES_A_RARE_CLASS]] = True
     if absent := list(itertools.compress(validation.spec.classes, present.sum(axis=0) == 0)):
         log.warning("val does not show %s, so the budget cannot protect that", ", ".join(absent))
-    return replace(validation, facts=[validation.facts[place] for place in places[chosen]])
+    return replace(validation, samples=[validation.samples[place] for place in places[chosen]])
