@@ -42,7 +42,7 @@ def test_a_cut_short_image_is_never_half_a_mask(segment, kind):
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
 @pytest.mark.parametrize("turn", range(1, 9))
 def test_every_exif_orientation(kind, turn, monkeypatch):
-    monkeypatch.setattr(image_files, "_BAND_PIXELS", 900)  # as for a very large image
+    monkeypatch.setattr(image_files, "_STRIP_PIXELS", 900)  # as for a very large image
     exif = Image.Exif()
     exif[0x0112] = turn
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded("PNG", exif=exif))))

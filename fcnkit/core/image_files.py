@@ -1,4 +1,4 @@
-"""Reading and writing picture files."""
+"""Reading and writing image files."""
 
 import io
 import os
@@ -26,7 +26,7 @@ _FORMATS = (
     "BMP",
     "WEBP",
 )
-_BAND_PIXELS = 1 << 22  # converting a larger image whole would hold four copies of it at once
+_STRIP_PIXELS = 1 << 22  # converting a larger image whole would hold four copies of it at once
 
 ImageSource = PathLike | bytes | Image.Image
 _Array = TypeVar("_Array", bound=NDArray[Any])
@@ -104,18 +104,18 @@ def read_levels(source: ImageSource, at_least: int | None = None) -> Levels:
             )
         if at_least and image is not source:
             image.draft(None, (at_least, at_least))
-        is_deep = _has_16_bit_colour(image)
+        is_16_bit = _has_16_bit_colour(image)
         if image.format == "TIFF" and _is_unusual_tiff(image):
             raise InputError(
                 f"{_name_of(source)} is a 16-bit TIFF in separate planes or with white as zero, "
                 "which Pillow misreads; save it as PNG, or as an ordinary TIFF"
             )
-        if is_deep and image is source:
+        if is_16_bit and image is source:
             return read_levels(_whole_file(image))
-        if image.format in ("JPEG", "MPO") and image is not source and not _has_its_end(image):
+        if image.format in ("JPEG", "MPO") and image is not source and not _has_end_marker(image):
             raise EOFError("the JPEG has no end")
         pixels = _array_of(image)
-        if is_deep:
+        if is_16_bit:
             pixels = pixels.astype(np.uint16) << 8 | _low_bytes(source)
         return turned(pixels, orientation(image))
 
@@ -123,8 +123,8 @@ def read_levels(source: ImageSource, at_least: int | None = None) -> Levels:
 def _array_of(image: Image.Image) -> Levels:
     image.load()
     width, height = image.size
-    if width * height > _BAND_PIXELS and height > 1:
-        rows = max(_BAND_PIXELS // width, 1)
+    if width * height > _STRIP_PIXELS and height > 1:
+        rows = max(_STRIP_PIXELS // width, 1)
         first = _array_of(image.crop((0, 0, width, 1)))
         pixels = np.empty((height, *first.shape[1:]), first.dtype)
         for top in range(0, height, rows):
@@ -144,7 +144,7 @@ def _whole_file(image: Any) -> bytes:
     return image.fp.read()
 
 
-def _has_its_end(image: Any) -> bool:
+def _has_end_marker(image: Any) -> bool:
     """An unfinished download may be filled up with zeros, which decode without an error."""
     start = image.fp.tell()
     image.fp.seek(-2, os.SEEK_END)

@@ -36,9 +36,9 @@ def check_layout(shape: Sequence[int], dtype: Any) -> None:
 
 def as_rgb(levels: Levels, value_range: tuple[int, int] | None, name: str = "the image") -> Pixels:
     """HxWx3 bytes; grey is a view. 16-bit values are spread over `value_range`, or else all 16."""
-    is_deep = levels.dtype.kind == "u" and levels.itemsize == 2
-    check_layout(levels.shape, np.uint8 if is_deep else levels.dtype)
-    if is_deep:
+    is_16_bit = levels.dtype.kind == "u" and levels.itemsize == 2
+    check_layout(levels.shape, np.uint8 if is_16_bit else levels.dtype)
+    if is_16_bit:
         if not value_range and 0 < levels.max() <= _TWELVE_BITS:
             raise InputError(
                 f"{name} has 16 bits but no value above {levels.max()}, as from a 10- or 12-bit "

@@ -31,7 +31,8 @@ VIDEO_SUFFIXES = (
 STREAM_SCHEMES = ("rtsp", "rtsps", "rtmp", "http", "https", "srt", "udp", "tcp")
 TIMEOUT_SECONDS = 15
 _CLOCK = Fraction(1, 90_000)  # MPEG's own, which holds every usual rate exactly
-_STATE_THEIR_LENGTH, _SLACK_SECONDS = ("mov", "matroska", "avi"), 0.05
+_FORMATS_WITH_DURATION = ("mov", "matroska", "avi")  # for the others FFmpeg only estimates it
+_SLACK_SECONDS = 0.05  # a stored duration is rounded, and may include the sound's padding
 _CAMERAS = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}")}
 
 
@@ -111,7 +112,8 @@ class Video:
                         yield Frame(_upright(frame), time)
         stated = (self._container.duration or 0) / self._av.time_base
         stated = max(stated, (self.frame_count or 0) * step) if is_counted else stated
-        is_exact = self._container.format.name.startswith(_STATE_THEIR_LENGTH) and not self.is_live
+        has_duration = self._container.format.name.startswith(_FORMATS_WITH_DURATION)
+        is_exact = has_duration and not self.is_live
         if time < 0 or (is_exact and reached + 2 * step + _SLACK_SECONDS < stated):
             raise InputError(
                 f"{self.name} is cut short at {max(float(time), 0):.1f} s; copy it again"

@@ -18,10 +18,11 @@ def predict_video(
 ) -> dict[str, Any]:
     """A live source is recorded until `seconds`, Ctrl-C or a fault; what was recorded is kept."""
     progress = require("tqdm", extra="video", purpose="Writing video").tqdm
-    video, areas, count, fault = Video(source), Counter[str](), 0, None
+    video = Video(source)
+    areas, count, fault = Counter[str](), 0, None
     times: deque[tuple[int, Fraction]] = deque()
 
-    def pictures() -> Iterator[Pixels]:
+    def images() -> Iterator[Pixels]:
         with closing(video):  # by whichever thread reads it
             for index, frame in enumerate(video.frames()):
                 if seconds is not None and frame.time >= seconds and index:
@@ -29,7 +30,7 @@ def predict_video(
                 times.append((index, frame.time))
                 yield frame.pixels
 
-    results = segment.stream(pictures(), drop_stale=video.is_endless)
+    results = segment.stream(images(), drop_stale=video.is_endless)
     with video_writer(path, video.format) as write, closing(results):
         try:
             for result in progress(
