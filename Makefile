@@ -6,7 +6,7 @@ BIN := .venv/bin
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-heavy lint models tuned taught race race-training race-runtime gpu-check
+.PHONY: demo test test-heavy lint models tuned taught race race-training race-runtime gpu-check arm-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
@@ -66,6 +66,10 @@ race-runtime: trained/fcn8s.onnx .venv/dev-ready
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check
+
+# The wheel on aarch64, under QEMU. Its downloads stay in .arm_cache/.
+arm-check:
+	$(PYTHON) checks/arm.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
