@@ -16,7 +16,7 @@ from fcnkit.core.image_files import read_image
 from fcnkit.core.images import pad
 from fcnkit.core.spec import ModelSpec
 from fcnkit.export.convert import Converter
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.models.weights import weights_hash

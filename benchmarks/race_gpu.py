@@ -17,7 +17,7 @@ from fcnkit import Segmenter
 from fcnkit.core.images import Pixels
 from fcnkit.core.sizes import Size
 from fcnkit.export.convert import Converter
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.measure.verification import Case, mosaics
 from fcnkit.models import Architecture

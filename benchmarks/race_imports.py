@@ -19,7 +19,7 @@ from fcnkit.core.images import resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.export.convert import Converter
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.models.backbones import BACKBONES
 from fcnkit.models.weights import load_imagenet_weights

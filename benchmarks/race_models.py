@@ -14,7 +14,7 @@ from fcnkit.core.image_files import find_images, read_image
 from fcnkit.core.images import Pixels, resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.export.convert import Converter
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture

@@ -17,7 +17,9 @@ from fcnkit import CheckFailedError, InputError, ModelError, ModelSpec, Segmente
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.data.shapes import draw_shapes
-from fcnkit.export import Statement, export
+from fcnkit.export import ImportOptions, export
+from fcnkit.importers.checkpoints import open_checkpoint
+from fcnkit.measure.verification import CASES
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.model_file import ModelFile
@@ -142,7 +144,7 @@ def test_the_large_layouts_load_as_their_networks(layout, tmp_path):
     )
     network = build().eval()
     (save_file if "safe" in name else torch.save)(wrap(network.state_dict()), tmp_path / name)
-    loaded = Checkpoint.load(tmp_path / name)
+    loaded = open_checkpoint(tmp_path / name)
     expected = their_output(network, image, caffe if "paper" in layout else imagenet).numpy()
     found = numpy_scores(loaded.model, loaded.spec, image[None])
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
@@ -159,6 +161,19 @@ def test_a_tutorial_checkpoint_in_half_works_wherever_ours_do(shapes, tmp_path, 
     assert np.mean(np.asarray(Image.open(tmp_path / "masks/a.png")) == expected.numpy()) > 0.999
     fcnkit("train", shapes, "--init", path, "--epochs", 1, "-o", tmp_path / "m.pt")
     assert Checkpoint.load(tmp_path / "m.pt").model.upsample.bias.shape == (4,)
+
+
+def test_verify_holds_an_export_to_the_normalisation_that_is_known(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcnkit.measure.verification.LARGE", CASES[-1])
+    monkeypatch.chdir(tmp_path)
+    torch.save(made(theirs.tutorial).state_dict(), "a.pt")
+    wrong = ["--mean", "0.5", "--std", "0.5"]
+    fcnkit("export", "a.pt", *wrong, "--classes", "a,b,c,d,e")
+    verify = partial(fcnkit, "verify", "a.onnx", "--reference", "a.pt")
+    faults = " ".join(verify("--json", status=1).json["faults"])
+    assert all(each in faults for each in ("spec's mean", "spec's std", "choice is clear"))
+    assert "classes (the export's, so not checked)" in verify(*wrong).out
+    assert "spec's classes" in verify(*wrong, "--classes", "b,a,c,d,e", status=1).out
 
 
 def test_every_tensor_is_accounted_for_and_nothing_is_guessed(tmp_path):
@@ -189,7 +204,7 @@ def test_every_tensor_is_accounted_for_and_nothing_is_guessed(tmp_path):
 
 def test_a_stated_normalisation():
     def taken(**options):
-        mean, std, channels = Statement(**options).normalisation()
+        mean, std, channels = ImportOptions(**options).normalisation()
         return [round(255 * mean[0], 1), round(255 * std[0], 1), channels]
 
     assert taken(mean="imagenet") == [123.7, 58.4, "rgb"]
@@ -276,7 +291,7 @@ def test_every_form_of_output(form, source, tmp_path):
         done = export(
             save_onnx(network, tmp_path / "t.onnx"),
             extra="confidence",
-            statement=Statement(mean="imagenet"),
+            options=ImportOptions(mean="imagenet"),
         )
     network.finish, result = doubled, Segmenter(done, "cpu")(picture(SIZES[2]))
     best = probabilities(their_output(network, picture(SIZES[2])))[0].max(0)
@@ -360,7 +375,7 @@ def test_scores_that_could_be_misread_are_refused(finish, rule, tmp_path):
     with pytest.raises(ModelError, match=rule):
         export(
             save_onnx(network, tmp_path / "t.onnx", dynamic=False),
-            statement=Statement(mean="imagenet"),
+            options=ImportOptions(mean="imagenet"),
         )
 
 
@@ -383,6 +398,6 @@ def test_a_project_of_ones_own_with_its_own_export_beside_it(tmp_path, monkeypat
 def test_a_known_layout_with_one_logit_becomes_two_classes(tmp_path):
     network, image = made(partial(theirs.jetson, 18, 1)), picture(SIZES[0])
     torch.save(prefixed("model.module.")(network.state_dict()), tmp_path / "a.pt")
-    loaded = Checkpoint.load(tmp_path / "a.pt")
+    loaded = open_checkpoint(tmp_path / "a.pt")
     background, foreground = numpy_scores(loaded.model, loaded.spec, image[None])[0]
     assert np.allclose(foreground - background, their_output(network, image)[0, 0], atol=1e-4)

@@ -19,9 +19,9 @@ from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import export
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8 import qdq
-from fcnkit.export.int8.calibration import Observed, Samples, pieces
+from fcnkit.export.int8.calibration import CalibrationImages, Histogram, read_tiles
 from fcnkit.export.int8.quantise import Int8Plan
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.models import Checkpoint
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.graph.edit import attributes, constant_value
@@ -146,18 +146,20 @@ def test_a_layer_that_quantisation_breaks_stays_in_float(data, tmp_path):
 
 
 def test_calibration_is_bounded_and_apart_from_its_check(tmp_path, checkpoint):
-    samples = Samples.of(range(100_000), "many")
+    samples = CalibrationImages.of(range(100_000), "many")
     assert (len(samples.calibration), len(samples.held_out)) == (96, 32)
     assert not set(samples.calibration) & set(samples.held_out)
     Image.new("RGB", (4000, 3000)).save(tmp_path / "large.jpg")
-    sides = [max(piece.shape) for piece in pieces([tmp_path / "large.jpg"], ModelSpec(["a", "b"]))]
+    sides = [
+        max(piece.shape) for piece in read_tiles([tmp_path / "large.jpg"], ModelSpec(["a", "b"]))
+    ]
     assert (len(sides), max(sides)) == (16, 500)
     for options, rule in (([], "needs --calibrate"), (["--calibrate", tmp_path], "at least 4")):
         assert rule in fcnkit("export", checkpoint, "--precision", "int8", *options, status=2).err
 
 
 def test_a_range_includes_zero_and_follows_the_values():
-    observed = Observed()
+    observed = Histogram()
     observed.add(np.random.default_rng(0).uniform(2, 6, (1, 2, 99, 99)).astype(np.float32))
     assert observed.best_range(symmetric=False) == pytest.approx((0, 6), abs=0.05)
     assert observed.best_range(symmetric=True) == pytest.approx((-6, 6), abs=0.05)
@@ -202,6 +204,6 @@ def test_each_form_of_the_first_convolution_gives_the_same_sums(side, stride, ch
     model = Converter(source).in_int8(photographs(data), "cpu")
     shapes = [tuple(each.dims) for each in model.onnx.graph.initializer]
     assert any(shape[:2] == (16, channels) for shape in shapes)
-    image = next(pieces(photographs(data), source.spec))
+    image = next(read_tiles(photographs(data), source.spec))
     same = CpuEngine(model).masks(image) == source.scores(image).argmax(axis=1)
     assert same.mean() > 0.97

@@ -9,7 +9,7 @@ import torchvision
 from onnx import TensorProto, checker, shape_inference
 
 from fcnkit.export.convert import Converter
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.verification import CASES, compare, mosaics
 from fcnkit.models import FCN, Architecture
 from fcnkit.models.fcn import ARCHITECTURES

@@ -11,7 +11,7 @@ from fcnkit.core.sizes import Size
 from fcnkit.data.finding import photographs
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.convert import Converter
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.verification import CASES, MEDIUM, compare, mosaics
 from fcnkit.models import Checkpoint
 from fcnkit.models.fcn import ARCHITECTURES

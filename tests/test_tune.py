@@ -15,7 +15,7 @@ from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.unlabelled import Unlabelled
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8.quantise import Int8Plan
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.accuracy import Scores
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint

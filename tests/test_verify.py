@@ -5,7 +5,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from fcnkit import ModelSpec
-from fcnkit.measure.verification import answer_from
+from fcnkit.measure.verification import CASES, answer_from
 from fcnkit.models import Architecture
 from fcnkit.runtime.parity import Answer, Parity
 from tests.helpers import CLASSES, change_constant, edited, fcnkit, lively_checkpoint, nodes
@@ -13,9 +13,7 @@ from tests.helpers import CLASSES, change_constant, edited, fcnkit, lively_check
 
 @pytest.fixture(autouse=True)
 def _smaller_large_case(monkeypatch):
-    from fcnkit.workflows import verify
-
-    monkeypatch.setattr(verify, "LARGE", verify.CASES[-1])
+    monkeypatch.setattr("fcnkit.measure.verification.LARGE", CASES[-1])
 
 
 def score_layers(graph):

@@ -17,6 +17,11 @@ Unlabelled = Annotated[
     Path | None, Option(help="A folder of images, or a video, with no masks, to learn from too.")
 ]
 Builder = Annotated[
-    str | None, Option("--from", help="FILE:FUNCTION that builds the network for foreign weights.")
+    str | None, Option("--from", help="FILE:FUNCTION that builds the network for other weights.")
 ]
 Arch = Annotated[str | None, Option(help="fcn8s or fcn8s-at-once, where the weights cannot tell.")]
+Mean = Annotated[
+    str | None, Option(help="Of another program's model: imagenet, or 1 or 3 numbers.")
+]
+Std = Annotated[str | None, Option(help="Goes with --mean.")]
+Bgr = Annotated[bool, Option("--bgr", help="Another program's model takes BGR.")]

@@ -25,6 +25,8 @@ def _plain(value: Any) -> object:
 
 
 def print_verdict(verdict: "Verdict") -> None:
+    for note in verdict.notes:
+        print(note)
     against = "its stored probes" if verdict.reference == "probes" else verdict.reference
     print(f"{verdict.engine}, {verdict.precision}, against {against}: {', '.join(verdict.inputs)}")
     if verdict.iou:

@@ -1,12 +1,12 @@
-"""Export: plain ONNX first, then passes over the graph, then the proof."""
+"""Export: plain ONNX first, then passes over the graph, then verification."""
 
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fcnkit.export.pipeline import Exported, export
-    from fcnkit.importers.options import Statement
+    from fcnkit.importers.options import ImportOptions
 
-__all__ = ["Exported", "Statement", "export"]
+__all__ = ["Exported", "ImportOptions", "export"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Turning an original into each form of model file. Nothing here checks the result."""
+"""Turning a source into each form of model file. Nothing here checks the result."""
 
 import itertools
 import json
@@ -12,13 +12,14 @@ from onnx import ModelProto
 
 from fcnkit.core.images import Floats, Pixels, pad
 from fcnkit.core.sizes import Size
-from fcnkit.export.int8.calibration import Observed, observe, pieces
+from fcnkit.export.int8.calibration import Histogram, observe, read_tiles
 from fcnkit.export.int8.quantise import Int8Plan
 from fcnkit.export.passes.byte_input import take_bytes
 from fcnkit.export.passes.fixed_scales import fix_scales
 from fcnkit.export.passes.mask_output import give_mask
+from fcnkit.export.probes.random_search import search_probes
 from fcnkit.export.receptive_field import measure_margin
-from fcnkit.export.sources.base import Source
+from fcnkit.importers.source import Source
 from fcnkit.measure.verification import answer_from
 from fcnkit.runtime.graph.edit import IMAGE
 from fcnkit.runtime.graph.ranges import measure_peaks, ranges_record
@@ -26,7 +27,9 @@ from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
 from fcnkit.runtime.ort import open_session, session_options
 from fcnkit.runtime.probes import Probes
 
-SENSITIVITY_IMAGES, SENSITIVITY_SIDE = 3, 256
+PROBE_SIZE = Size(96, 128)
+SENSITIVITY_IMAGES = 3  # each is run once for every layer
+SENSITIVITY_SIDE = 256
 
 
 class Converter:
@@ -36,12 +39,12 @@ class Converter:
         spec, self.source, self._name = source.spec, source, name
         fixed = Size(*spec.fixed_size) if spec.fixed_size else None
         self._plain = fix_scales(source.plain_graph(), fixed)
-        self._probes = source.probes()
+        self._probes = _make_probes(source, fixed or PROBE_SIZE)
         margin = None if fixed else measure_margin(self._plain, spec, self._probes)
         self._spec = replace(
             spec, head_input=None, weights_sha256=source.weights_hash(), margin=margin, extra=extra
         )
-        self._observed: dict[tuple[object, ...], dict[str, Observed]] = {}
+        self._observed: dict[tuple[object, ...], dict[str, Histogram]] = {}
         self.notes: list[str] = []  # passes that declined, with their reasons
 
     def in_float(self, *, raw: bool = False) -> ModelFile:
@@ -68,23 +71,23 @@ class Converter:
     def by_sensitivity(self, images: Sequence[Path], target: str) -> list[str]:
         """First, the layer that changes the scores most when it alone is quantised."""
         side = None if self._spec.fixed_size else SENSITIVITY_SIDE
-        some = pieces(images[:: -(-len(images) // SENSITIVITY_IMAGES)], self._spec)
+        some = read_tiles(images[:: -(-len(images) // SENSITIVITY_IMAGES)], self._spec)
         samples = [each[0, :side, :side] for each in itertools.islice(some, SENSITIVITY_IMAGES)]
         layers = Int8Plan(self._plain, target).layers
         expected = _float_scores(take_bytes(self._plain, self._spec), samples)
 
-        def harm(layer: str) -> float:
+        def squared_error(layer: str) -> float:
             found = _float_scores(self._quantised(images, target, layers.keys() - {layer}), samples)
             return sum(np.square(a - b).mean() for a, b in zip(found, expected, strict=True))
 
-        return sorted(layers, key=harm, reverse=True)
+        return sorted(layers, key=squared_error, reverse=True)
 
     def _quantised(
         self, images: Sequence[Path], target: str, keep_float: Collection[str]
     ) -> ModelProto:
         graph, key = take_bytes(self._plain, self._spec), (target, *images)
         if key not in self._observed:
-            batches = pieces(images, self._spec)
+            batches = read_tiles(images, self._spec)
             self._observed[key] = observe(graph, Int8Plan(graph, target).tensors, batches)
         return Int8Plan(graph, target, keep_float).apply(self._observed[key])
 
@@ -95,6 +98,14 @@ class Converter:
             spec = replace(spec, head_input=head_input)
             self.notes = [f"the upsampling runs as written: {declined}"] if declined else []
         return ModelFile(self._name, graph, spec, {PROBES_KEY: json.dumps(probes.to_dict())})
+
+
+def _make_probes(source: Source, size: Size) -> Probes:
+    if source.module is None:
+        return search_probes(source.scores, size)
+    from fcnkit.export.probes.gradient_descent import optimise_probes
+
+    return optimise_probes(source.module, source.spec, size)
 
 
 def _float_scores(graph: ModelProto, images: Sequence[Pixels]) -> list[Floats]:

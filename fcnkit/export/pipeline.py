@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError, check_choice
 from fcnkit.core.files import PathLike, check_output
-from fcnkit.core.images import Pixels
 from fcnkit.core.spec import EXTRAS, INT8_TARGETS, PRECISIONS, ModelSpec
 from fcnkit.data.finding import photographs
 from fcnkit.export.convert import Converter
-from fcnkit.export.int8.calibration import Samples, pieces
-from fcnkit.export.sources.base import Source, open_source
-from fcnkit.importers.options import Statement
-from fcnkit.measure.verification import CASES, MEDIUM, Case, compare, mosaics
+from fcnkit.export.int8.calibration import CalibrationImages, read_tiles
+from fcnkit.importers.choose import open_source
+from fcnkit.importers.options import ImportOptions
+from fcnkit.importers.source import Source
+from fcnkit.measure.verification import verify_engines
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
@@ -35,7 +35,7 @@ class Exported:
     path: Path
     spec: ModelSpec
     parity: Parity
-    notes: list[str]  # what was taken of a foreign file, and why any pass declined
+    notes: list[str]  # what was assumed of another program's file, and why any pass declined
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -51,21 +51,21 @@ def export(
     target: str | None = None,
     raw: bool = False,
     extra: str | None = None,
-    statement: Statement | None = None,
+    options: ImportOptions | None = None,
 ) -> Exported:
     """Write a model file, or a module with its spec, as ONNX that is checked against the original.
 
     A module maps normalised NCHW images to scores; it is left as it is. The default output lies
     beside the file, or is `model.onnx`. INT8 needs `calibrate`, a folder of images, and is made for
     one `target`: "cpu", the default, or "trt". `extra` adds the output "confidence" or "logits".
-    `statement` says what another program's file does not hold.
+    `options` states what another program's file does not hold.
     """
     check_choice("the precision", precision, PRECISIONS)
     if extra is not None:
         check_choice("--with", extra, EXTRAS)
     if extra and raw:
         raise InputError("--raw gives the scores themselves; drop it, or --with")
-    samples = _calibration_samples(precision, calibrate, target, raw)
+    samples = _calibration_images(precision, calibrate, target, raw)
     target = (target or "cpu") if samples else None
     onnxruntime()  # for the check; if it is missing, say so before the slow part
     if isinstance(source, str | os.PathLike) == isinstance(spec, ModelSpec):
@@ -81,15 +81,14 @@ def export(
         path = path.with_suffix(".fcnkit.onnx")  # the file of that name is someone's own export
     check_output(path, (".onnx",), origin)
     original = (
-        _module_source(source, spec) if spec else open_source(origin, statement or Statement())
+        _module_source(source, spec) if spec else open_source(origin, options or ImportOptions())
     )
 
     converter, notes = Converter(original, str(path), extra), list(original.notes)
     if samples and target:
-        model, parity, count = _first_sound_int8(converter, samples, target)
-        notes += [f"the {count} most sensitive layers stay in float; `bench` shows the cost"] * (
-            count > 0
-        )
+        model, parity, count = _first_passing_int8(converter, samples, target)
+        if count:
+            notes.append(f"the {count} most sensitive layers stay in float; `bench` shows the cost")
     else:
         model = at_precision(converter.in_float(raw=raw), precision)
         parity = check(model, original)
@@ -100,7 +99,8 @@ def export(
 def default_output(origin: Path, *variants: str) -> Path:
     """`x.pth.tar` gives `x.onnx`, and someone else's `x.onnx` gives `x.fcnkit.onnx`."""
     stem = re.sub(r"(?i)(\.pth?)?\.[^.]*$", "", origin.name) or "model"
-    variants = variants or ("fcnkit",) * (origin.suffix.lower() == ".onnx")
+    if not variants and origin.suffix.lower() == ".onnx":
+        variants = ("fcnkit",)
     return origin.parent / ".".join([stem, *variants, "onnx"])
 
 
@@ -111,13 +111,13 @@ def _is_someone_elses(path: Path) -> bool:
 
 
 def _module_source(module: object, spec: ModelSpec) -> Source:
-    from fcnkit.export.sources.module import ModuleSource
+    from fcnkit.importers.module import ModuleSource
 
     return ModuleSource.from_module(module, spec)
 
 
-def _first_sound_int8(
-    converter: Converter, samples: Samples, target: str
+def _first_passing_int8(
+    converter: Converter, samples: CalibrationImages, target: str
 ) -> tuple[ModelFile, Parity, int]:
     refusals = []
     for count, model in converter.int8_forms(samples.calibration, target):
@@ -134,9 +134,9 @@ class _InconclusiveError(CheckFailedError):
     pass
 
 
-def _calibration_samples(
+def _calibration_images(
     precision: str, calibrate: PathLike | None, target: str | None, raw: bool
-) -> Samples | None:
+) -> CalibrationImages | None:
     if precision != "int8":
         if calibrate or target:
             raise InputError(f"--calibrate and --target are for int8, not {precision}; drop them")
@@ -146,7 +146,7 @@ def _calibration_samples(
             "int8 needs --calibrate, a folder of typical images, and has no --raw form"
         )
     check_choice("the target", target or "cpu", INT8_TARGETS)
-    return Samples.of(photographs(Path(calibrate)), calibrate)
+    return CalibrationImages.of(photographs(Path(calibrate)), calibrate)
 
 
 _REMEDIES = {
@@ -159,34 +159,23 @@ _REMEDIES = {
 
 
 def check(model: ModelFile, original: Source, held_out: Sequence[Path] = ()) -> Parity:
-    """The graph as any program would run it, and as the cpu engine does, against the original.
-
-    INT8 is judged on `held_out` images: it is faithful only on those like its calibration's.
-    """
+    """The graph as any program would run it, and as the cpu engine does, against the original."""
     precision = model.spec.precision
     engines = [
         CpuEngine(rounded_like_a_gpu(model) if precision == "fp16" else model, as_written=True)
     ]
     if model.head and precision != "fp16":
         engines.append(CpuEngine(model))
-    batches: Iterable[Pixels] = pieces(held_out, model.spec)
-    if precision != "int8":
-        cases = [Case(2, model.probes.size)] if model.spec.fixed_size else [*CASES, MEDIUM]
-        batches = [model.probes.images, *mosaics(model.probes, cases)]
-    parities = compare(engines, original.scores, batches)
-    if precision == "int8":
-        parities.append(engines[-1].probe(model.probes))
-    for parity in parities:
-        if parity.faults:
-            kind, remedy = CheckFailedError, _REMEDIES[precision]
-            if not parity.conclusive:
-                kind, remedy = (
-                    _InconclusiveError,
-                    "a model that gives one class for any image needs more training",
-                )
-                remedy += "; one channel must be a logit, or come from a sigmoid" * (
-                    len(model.spec.classes) == 2
-                )
-                remedy += ", or calibration images that show its classes" * (precision == "int8")
-            raise kind(f"{model.name} was not written: {'; '.join(parity.faults)}; {remedy}")
+    photos = read_tiles(held_out, model.spec)
+    parities, _ = verify_engines(engines, original.scores, model.probes, photos, quick=True)
+    if parity := next((each for each in parities if each.faults), None):
+        refusal = f"{model.name} was not written: {'; '.join(parity.faults)}"
+        if parity.conclusive:
+            raise CheckFailedError(f"{refusal}; {_REMEDIES[precision]}")
+        remedy = "a model that gives one class for any image needs more training"
+        if precision == "int8":
+            remedy += ", or calibration images that show its classes"
+        if len(model.spec.classes) == 2:
+            remedy += "; one channel must be a logit, or come from a sigmoid"
+        raise _InconclusiveError(f"{refusal}; {remedy}")
     return parities[0]

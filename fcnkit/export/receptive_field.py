@@ -1,4 +1,4 @@
-"""How far a change in the image reaches in the scores, which sets the margin of a tile."""
+"""The effective receptive field, which sets the margin of a tile."""
 
 import numpy as np
 from onnx import ModelProto
@@ -11,14 +11,15 @@ from fcnkit.runtime.graph.edit import IMAGE
 from fcnkit.runtime.ort import LoadableGraph, session_options, translated_errors
 from fcnkit.runtime.probes import Probes
 
-STRIP, CHANGED = Size(1024, 96), 128
-# As shares of the largest score.
-NEGLIGIBLE, NOTHING = 3e-3, 1e-6
+STRIP = Size(1024, 96)
+CHANGED = 128  # rows
+NEGLIGIBLE = 3e-3  # of the largest score; an effect that a tile may miss
+NOTHING = 1e-6  # likewise; mere rounding
 
 
 def measure_margin(plain: ModelProto, spec: ModelSpec, probes: Probes) -> int | None:
     """Change one end of a strip, each way round. None if the far end feels it: global pooling."""
-    session, reach = LoadableGraph(plain).open("the model", session_options()), 0
+    session, radius = LoadableGraph(plain).open("the model", session_options()), 0
     (strip,) = mosaics(probes, [Case(1, STRIP)])
     changed = strip.copy()
     changed[:, :CHANGED] = 255 - strip[:, :CHANGED]
@@ -32,5 +33,5 @@ def measure_margin(plain: ModelProto, spec: ModelSpec, probes: Probes) -> int | 
         effect = np.abs(after - before).max(axis=(0, 1, across)) / max(np.abs(before).max(), 1e-30)
         if not effect[-GRID:].max() <= NOTHING:
             return None
-        reach = max(reach, np.flatnonzero(effect > NEGLIGIBLE).max(initial=0) + 1 - CHANGED)
-    return round_up(max(int(reach), GRID))
+        radius = max(radius, np.flatnonzero(effect > NEGLIGIBLE).max(initial=0) + 1 - CHANGED)
+    return round_up(max(int(radius), GRID))

@@ -1,28 +1,38 @@
 """What the user states of a model that another program saved: its classes and its preprocessing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import IMAGENET, ModelSpec, Normalisation, check_class_count
 from fcnkit.core.voc import VOC_CLASSES
-from fcnkit.data.labels.class_file import ClassList, numbered_names, parse_classes
+from fcnkit.data.labels.class_file import numbered_names, parse_classes
+
+_UNCHECKED = "the export's, so not checked"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Statement:
+class ImportOptions:
     builder: str | None = None  # FILE:FUNCTION
     arch: str | None = None
     classes: str | None = None
     mean: str | None = None
     std: str | None = None
     bgr: bool = False
+    # For verifying: the export's spec, which gives what neither the file nor the user states.
+    fallback: ModelSpec | None = field(default=None, compare=False)
 
     @property
-    def legend(self) -> ClassList | None:
-        return None if self.classes is None else parse_classes(self.classes)
+    def class_count(self) -> int | None:
+        if self.classes is not None:
+            return parse_classes(self.classes).count
+        return len(self.fallback.classes) if self.fallback else None
+
+    @property
+    def states_input(self) -> bool:
+        return bool(self.mean or self.std or self.bgr)
 
     def refuse_for(self, source: object) -> None:
-        if self != Statement():
+        if self != ImportOptions():
             raise InputError(
                 f"{source} is fcnkit's own, and holds its network, classes and normalisation; "
                 "drop --from, --arch, --classes, --mean, --std and --bgr"
@@ -30,62 +40,72 @@ class Statement:
 
     def normalisation(self, convention: Normalisation | None = None) -> Normalisation:
         """Numbers are in the network's channel order; any above 1 makes all of them bytes."""
+        if self.fallback and not convention and not self.states_input:
+            spec = self.fallback
+            return Normalisation(tuple(spec.mean), tuple(spec.std), spec.channels)
         bgr = self.bgr or bool(convention and convention.channels == "bgr")
-        usual = IMAGENET if (self.mean or "").strip().lower() == "imagenet" else convention
-        if usual and bgr and usual.channels == "rgb":
-            usual = Normalisation(usual.mean[::-1], usual.std[::-1], "bgr")
+        imagenet = (
+            Normalisation(IMAGENET.mean[::-1], IMAGENET.std[::-1], "bgr") if bgr else IMAGENET
+        )
+        says_imagenet = (self.mean or "").strip().lower() == "imagenet"
+        default = imagenet if says_imagenet or convention == IMAGENET else convention
         mean, std = _numbers("--mean", self.mean), _numbers("--std", self.std)
         if self.std and std is None:
-            std = IMAGENET.std[::-1] if bgr else IMAGENET.std
-        if not usual and (mean is None or std is None):
+            std = imagenet.std
+        if not default and not (mean and std):
             raise InputError(
                 "the model does not say how its input is normalised, and a wrong guess would pass "
                 "every check and give wrong masks. State what training did: --mean imagenet, or "
                 "--mean and --std, such as --mean 0 --std 1 for plain values from 0 to 1"
             )
-        if (
-            usual
-            and usual.std != IMAGENET.std[:: -1 if bgr else 1]
-            and (mean is None) != (std is None)
-        ):
+        if default and default != imagenet and bool(mean) != bool(std):
             raise InputError(
                 "this layout has a scale of its own; give both --mean and --std, or neither"
             )
-        in_bytes = max((*(mean or ()), *(std or ())), default=0) > 1
-        if in_bytes and any(0 < part < 1 for part in (*(mean or ()), *(std or ()))):
-            raise InputError(
-                f"--mean is {self.mean} and --std {self.std}, which mixes scales; give both for "
-                "values from 0 to 1, or both for 0 to 255"
-            )
-        mean, std = (
-            each and tuple(part / (255 if in_bytes else 1) for part in each) for each in (mean, std)
-        )
-        usual = usual or IMAGENET  # then both are stated
-        return Normalisation(mean or usual.mean, std or usual.std, "bgr" if bgr else "rgb")
+        numbers = (mean or ()) + (std or ())
+        if max(numbers, default=0) > 1:
+            if any(0 < number < 1 for number in numbers):
+                raise InputError(
+                    f"--mean is {self.mean} and --std {self.std}, which mixes scales; give both "
+                    "for values from 0 to 1, or both for 0 to 255"
+                )
+            mean, std = (each and tuple(part / 255 for part in each) for each in (mean, std))
+        default = default or imagenet  # then both are stated
+        return Normalisation(mean or default.mean, std or default.std, imagenet.channels)
 
     def spec(
         self, class_count: int, convention: Normalisation | None = None
     ) -> tuple[ModelSpec, list[str]]:
-        """The spec, and what was taken for each part. Only a known layout has a convention."""
+        """The spec, and a note on where each part came from. Known layouts have a convention."""
         check_class_count(class_count)
-        legend, taken = self.legend, self.normalisation(convention)
-        if legend and legend.count != class_count:
+        stated = None if self.classes is None else parse_classes(self.classes)
+        mean, std, channels = self.normalisation(convention)
+        if stated and stated.count != class_count:
             raise InputError(
-                f"--classes gives {legend.count} classes, and the model has {class_count}; name "
+                f"--classes gives {stated.count} classes, and the model has {class_count}; name "
                 "them all, the background included"
             )
-        names, origin = numbered_names(range(class_count)), "numbered, as --classes names none"
-        if legend and legend.names:
-            names, origin = legend.names, "from --classes"
+        spec = ModelSpec(numbered_names(range(class_count)))
+        names_from = "numbered, as --classes names none"
+        if self.fallback and len(self.fallback.classes) == class_count:
+            spec, names_from = self.fallback, _UNCHECKED
         elif convention and class_count == len(VOC_CLASSES):
-            names, origin = VOC_CLASSES, "VOC's"
-        spec = ModelSpec(names, (legend and legend.colours) or (), *taken)
-        how = "as stated" if self.mean or self.std or self.bgr else "this layout's convention"
-        mean, std = (", ".join(f"{part:.4g}" for part in each) for each in taken[:2])
-        return spec, [
-            f"classes ({origin}): {', '.join(names)}",
-            f"input ({how}): {taken.channels.upper()} / 255, mean {mean}, std {std}",
+            spec, names_from = ModelSpec(VOC_CLASSES), "VOC's"
+        if stated and stated.names:
+            spec, names_from = replace(spec, classes=stated.names), "from --classes"
+        palette = (stated and stated.colours) or spec.palette
+        input_from = "this layout's convention" if convention else _UNCHECKED
+        if self.states_input:
+            input_from = "as stated"
+        scaling = f"{channels.upper()} / 255, mean {_shown(mean)}, std {_shown(std)}"
+        return replace(spec, palette=palette, mean=mean, std=std, channels=channels), [
+            f"classes ({names_from}): {', '.join(spec.classes)}",
+            f"input ({input_from}): {scaling}",
         ]
+
+
+def _shown(numbers: tuple[float, ...]) -> str:
+    return ", ".join(f"{number:.4g}" for number in numbers)
 
 
 def _numbers(option: str, text: str | None) -> tuple[float, ...] | None:

@@ -1,6 +1,7 @@
-"""Comparing an engine with a reference, at the sizes where exports go wrong."""
+"""The one verification, which `export` and `verify` both call: engines against a reference."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,49 @@ class Case(NamedTuple):
 
 # The smallest; a batch that is not square; no multiple of 32.
 CASES = (Case(1, Size(32, 32)), Case(3, Size(160, 64)), Case(1, Size(101, 203)))
-MEDIUM, LARGE = Case(1, Size(320, 480)), Case(1, Size(720, 1280))
+MEDIUM = Case(1, Size(320, 480))
+LARGE = Case(1, Size(720, 1280))
+
+
+def verify_engines(
+    engines: Sequence[Engine],
+    reference: Reference,
+    probes: Probes,
+    photos: Iterable[Pixels] | None,
+    *,
+    quick: bool = False,
+) -> tuple[list[Parity], list[Case]]:
+    """Each engine's parity for one model, and the synthetic cases that were run.
+
+    INT8 is faithful only on images like its calibration's. So it is compared with the reference
+    on `photos` alone, and otherwise with the answers stored with its probes.
+    """
+    if engines[0].spec.precision != "int8":
+        cases = _cases(engines[0], probes, quick)
+        stored = [probes.images] if _takes(engines[0], probes.size) else []
+        batches = chain(stored, mosaics(probes, cases), photos or ())
+        return compare(engines, reference, batches), cases
+    on_probes = [engine.probe(probes) for engine in engines]
+    if photos is None:
+        return on_probes, []
+    parities = compare(engines, reference, photos)
+    for parity, probed in zip(parities, on_probes, strict=True):
+        parity.other_faults += [f"on the probes, {fault}" for fault in probed.faults]
+    return parities, []
+
+
+def _cases(engine: Engine, probes: Probes, quick: bool) -> list[Case]:
+    like_probes = Case(2 if quick else len(probes.images), probes.size)
+    if engine.spec.fixed_size:
+        return [like_probes]
+    cases = [*CASES, MEDIUM] if quick else [like_probes, *CASES, MEDIUM, LARGE]
+    if engine.profile:
+        cases += [Case(1, engine.profile.min_size), Case(1, engine.profile.max_size)]
+    return [case for case in dict.fromkeys(cases) if _takes(engine, case.size)]
+
+
+def _takes(engine: Engine, size: Size) -> bool:
+    return not engine.profile or engine.profile.takes(size)
 
 
 def answer_from(scores: Floats) -> Answer:

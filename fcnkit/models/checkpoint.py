@@ -12,11 +12,9 @@ from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.files import PathLike, set_aside
 from fcnkit.core.sizes import GRID
 from fcnkit.core.spec import ModelSpec, check_format
-from fcnkit.importers.options import Statement
 from fcnkit.models.fcn import FCN, Architecture, Network
 from fcnkit.models.foreign import build_network
-from fcnkit.models.importers import recognise
-from fcnkit.models.weights import fill, read_tensors, write_tensors
+from fcnkit.models.weights import load_weights, read_tensors, write_tensors
 
 CHECKPOINT_FORMAT = 1
 
@@ -33,16 +31,14 @@ class Checkpoint:
         return self.model
 
     @classmethod
-    def load(cls, path: PathLike, statement: Statement | None = None) -> "Checkpoint":
-        """One of fcnkit's own, or one of the layouts that `importers` knows."""
-        stored, statement = read_tensors(Path(path)), statement or Statement()
-        if not (
-            isinstance(stored, dict)
-            and "format" in stored
-            and stored.keys() & {"architecture", "spec"}
-        ):
-            return cls._import(stored, Path(path), statement)
-        statement.refuse_for(path)
+    def load(cls, path: PathLike) -> "Checkpoint":
+        stored = read_tensors(Path(path))
+        if not is_ours(stored):
+            raise ModelError(f"{path} is another program's file; `fcnkit export {path}` reads it")
+        return cls.from_stored(stored, path)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], path: PathLike) -> "Checkpoint":
         check_format(stored, CHECKPOINT_FORMAT, path)
         spec = ModelSpec.from_dict(stored.get("spec"), path)
         try:
@@ -55,21 +51,8 @@ class Checkpoint:
             model = build_network(architecture, len(spec.classes))
             if architecture.pruned:
                 _narrow(model, stored.get("state_dict"), path)
-        fill(model, stored.get("state_dict"), path, "copy or train it again")
+        load_weights(model, stored.get("state_dict"), path, "copy or train it again")
         return cls(model.eval(), spec)
-
-    @classmethod
-    def _import(cls, stored: Any, path: Path, statement: Statement) -> "Checkpoint":
-        found = recognise(stored, path, statement.arch)
-        spec, notes = statement.spec(max(found.class_count, 2), found.normalisation)
-        with torch.random.fork_rng(devices=[]):
-            model = build_network(found.architecture, found.class_count)
-        remedy = f"it looks like {found.title}; if it is another network, build that with --from"
-        fill(model, found.tensors, path, remedy, found.theirs)
-        if found.class_count == 1:
-            model = _with_background(model)
-            notes.append("output: one channel, which is class 1 above 0 (a probability of 0.5)")
-        return cls(model.eval(), spec, [f"network: {found.title}", *notes])
 
     def save(self, path: PathLike) -> None:
         tensors = self.model.state_dict()
@@ -93,14 +76,9 @@ class Checkpoint:
         return backup
 
 
-def _with_background(model: Network) -> Network:
-    """A network of one logit, as one of two classes whose first always scores 0."""
-    with torch.random.fork_rng(devices=[]):
-        wider = build_network(model.architecture, 2)
-    narrow = model.state_dict()
-    for name, tensor in wider.state_dict().items():
-        tensor.zero_()[tuple(slice(-side, None) for side in narrow[name].shape)] = narrow[name]
-    return wider
+def is_ours(stored: Any) -> bool:
+    keys = stored.keys() if isinstance(stored, dict) else set()
+    return "format" in keys and bool(keys & {"architecture", "spec"})
 
 
 def _narrow(model: Network, tensors: Any, path: PathLike) -> None:

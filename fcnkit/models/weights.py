@@ -71,24 +71,25 @@ def write_tensors(stored: dict[str, Any], path: PathLike) -> None:
     write_bytes(path, buffer.getvalue())
 
 
-def fill(
+def load_weights(
     module: nn.Module,
     tensors: Any,
     source: object,
     remedy: str,
-    theirs: Mapping[str, str] | None = None,
+    file_names: Mapping[str, str] | None = None,
 ) -> None:
     """Load a state dict, accounting for every tensor on both sides.
 
-    `theirs` gives the file's own names for our layers, so that an error names what the user sees.
+    `file_names` gives the file's name for each layer, so that an error names what the user sees.
     """
 
     def shown(names: Sequence[str]) -> str:
-        for ours, its in (theirs or {}).items():
+        for ours, its in (file_names or {}).items():
             names = [
                 its + name[len(ours) :] if name.startswith(f"{ours}.") else name for name in names
             ]
-        return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
+        first = ", ".join(names[:4])
+        return f"{first} and {len(names) - 4} more" if len(names) > 4 else first
 
     try:
         # Without its metadata, a BatchNorm may lack its step count, which inference does not use.
@@ -116,7 +117,7 @@ def load_imagenet_weights(
     if isinstance(stored, dict):
         kept = {str(key): val for key, val in stored.items() if not str(key).startswith(classifier)}
         stored = backbone.renamed(kept)
-    fill(backbone, stored, file, f"use the state dict of torchvision's {name}")
+    load_weights(backbone, stored, file, f"use the state dict of torchvision's {name}")
 
 
 def weights_hash(module: nn.Module) -> str:

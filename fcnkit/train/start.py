@@ -9,6 +9,7 @@ import torch
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.labels.class_file import plain_name
+from fcnkit.importers.checkpoints import open_checkpoint
 from fcnkit.models import FCN, Architecture, Checkpoint
 from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.train.recipe import Recipe
@@ -29,7 +30,7 @@ class Start:
             raise InputError(f"{' and '.join(stated)} contradict each other; keep one")
         if not self.init:
             return None
-        earlier = Checkpoint.load(self.init)
+        earlier = open_checkpoint(self.init)
         if not isinstance(earlier.model, FCN):
             raise InputError(
                 f"{self.init} is not one of fcnkit's own networks, so it can be exported but not "

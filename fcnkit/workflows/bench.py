@@ -149,7 +149,7 @@ def _untrained_model(folder: Path) -> Path:
     from fcnkit.models import FCN, Architecture, Checkpoint  # isort: skip  (it names the extra)
 
     from fcnkit.export.convert import Converter
-    from fcnkit.export.sources.module import ModuleSource
+    from fcnkit.importers.module import ModuleSource
 
     checkpoint = Checkpoint(FCN(Architecture(), len(VOC_CLASSES)).eval(), ModelSpec(VOC_CLASSES))
     checkpoint.save(folder / "fcn8s.pt")
@@ -164,10 +164,13 @@ def _checkpoint_beside(path: Path) -> Path | None:
     if not candidate.is_file():
         return None
     try:
-        from fcnkit.models import load_model
+        from fcnkit.importers.checkpoints import open_checkpoint
         from fcnkit.models.weights import weights_hash
 
-        if weights_hash(load_model(candidate)) == read_exported(path).spec.weights_sha256:
+        if (
+            weights_hash(open_checkpoint(candidate).model)
+            == read_exported(path).spec.weights_sha256
+        ):
             return candidate
         log.info("PyTorch is not timed: %s has other weights than %s", candidate, path)
     except FcnkitError as error:

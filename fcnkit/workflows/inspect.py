@@ -19,10 +19,10 @@ def inspect(path: Path) -> dict[str, Any]:
 
 
 def _checkpoint_facts(path: Path) -> dict[str, Any]:
-    from fcnkit.models import Checkpoint
+    from fcnkit.importers.checkpoints import open_checkpoint
     from fcnkit.models.weights import weights_hash
 
-    checkpoint = Checkpoint.load(path)
+    checkpoint = open_checkpoint(path)
     return {
         "kind": "checkpoint",
         "architecture": asdict(checkpoint.model.architecture),

@@ -47,10 +47,10 @@ def open_model(
             f"{path} is a checkpoint, which runs only on PyTorch and in fp32; run "
             f"`fcnkit export {path}` and give the .onnx"
         )
-    from fcnkit.models import Checkpoint
+    from fcnkit.importers.checkpoints import open_checkpoint
     from fcnkit.models.engine import TorchEngine, best_device
 
-    checkpoint = Checkpoint.load(path)
+    checkpoint = open_checkpoint(path)
     for note in checkpoint.notes:
         logging.getLogger("fcnkit").info("%s", note)
     return TorchEngine(checkpoint.model.to(best_device(options.device)), checkpoint.spec)

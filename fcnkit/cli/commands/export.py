@@ -31,22 +31,20 @@ def command(
     builder: options.Builder = None,
     arch: options.Arch = None,
     classes: options.Classes = None,
-    mean: Annotated[
-        str | None, Option(help="Of a foreign model's input: imagenet, or 1 or 3 numbers.")
-    ] = None,
-    std: Annotated[str | None, Option(help="Likewise.")] = None,
-    bgr: Annotated[bool, Option("--bgr", help="The foreign model takes BGR.")] = False,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    bgr: options.Bgr = False,
 ) -> None:
     """Write a checkpoint as ONNX, checked against PyTorch.
 
     Example: fcnkit export fcn8s.pt
     """
-    from fcnkit.export import Statement, export
+    from fcnkit.export import ImportOptions, export
 
-    statement = Statement(builder=builder, arch=arch, classes=classes, mean=mean, std=std, bgr=bgr)
+    stated = ImportOptions(builder=builder, arch=arch, classes=classes, mean=mean, std=std, bgr=bgr)
     done = export(
         checkpoint, output=output, precision=precision, calibrate=calibrate, target=target,
-        raw=raw, extra=extra, statement=statement,
+        raw=raw, extra=extra, options=stated,
     )  # fmt: skip
     original = "the original" if checkpoint.suffix.lower() == ".onnx" else "PyTorch"
     for note in done.notes:

@@ -18,6 +18,10 @@ def command(
     images: Annotated[Path | None, Option(help="A folder of images to compare on too.")] = None,
     builder: options.Builder = None,
     arch: options.Arch = None,
+    classes: options.Classes = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    bgr: options.Bgr = False,
     precision: options.Precision = None,
     device: options.Device = 0,
     json: options.Json = False,
@@ -26,13 +30,12 @@ def command(
 
     Example: fcnkit verify fcn8s.onnx --reference fcn8s.pt
     """
-    from fcnkit.importers.options import Statement
+    from fcnkit.importers.options import ImportOptions
     from fcnkit.runtime.engines.base import EngineOptions
     from fcnkit.workflows.verify import verify
 
     settings = EngineOptions(precision=precision, device=device)
-    verdict = verify(
-        model, reference, engine, images, settings, Statement(builder=builder, arch=arch)
-    )
+    stated = ImportOptions(builder=builder, arch=arch, classes=classes, mean=mean, std=std, bgr=bgr)
+    verdict = verify(model, reference, engine, images, settings, stated)
     (print_json if json else print_verdict)(verdict)
     raise Exit(0 if verdict.passed else 1)

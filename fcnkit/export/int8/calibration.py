@@ -16,21 +16,23 @@ from fcnkit.runtime.engines.base import check_finite
 from fcnkit.runtime.graph.edit import IMAGE, assemble, tensor_info
 from fcnkit.runtime.ort import open_session, translated_errors
 
-MIN_IMAGES, MAX_IMAGES = 4, 128
+MIN_IMAGES = 4  # so that one is held out
+MAX_IMAGES = 128
 HELD_OUT = 4  # one image in so many is kept for the check
-TILE, MAX_TILES = 512, 16  # a larger image is looked at in pieces, at its own scale
+TILE = 512  # a larger image is read in tiles, at its own scale
+MAX_TILES = 16  # of one image
 
 # A histogram with one bin for each value of a float's top 16 bits needs no range in advance.
 _BIN_VALUES = (np.arange(1 << 16, dtype=np.uint32) << 16 | 1 << 15).view(np.float32)
 
 
 @dataclass(frozen=True)
-class Samples:
+class CalibrationImages:
     calibration: list[Path]
     held_out: list[Path]
 
     @classmethod
-    def of(cls, paths: Sequence[Path], source: object) -> "Samples":
+    def of(cls, paths: Sequence[Path], source: object) -> "CalibrationImages":
         """Spread evenly over the images. `source` says where they are from, for errors."""
         if len(paths) < MIN_IMAGES:
             raise InputError(
@@ -42,7 +44,7 @@ class Samples:
         return cls([paths[index] for index in spread if paths[index] not in held_out], held_out)
 
 
-def pieces(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
+def read_tiles(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
     """Batches of one, read and shrunk as the runtime would."""
     for path in paths:
         image = read_image(path, spec.value_range)
@@ -56,7 +58,7 @@ def pieces(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
             yield tile[None]
 
 
-class Observed:
+class Histogram:
     """One NCHW tensor's values."""
 
     def __init__(self) -> None:
@@ -92,11 +94,11 @@ class Observed:
 
 def observe(
     model: ModelProto, tensors: Sequence[str], batches: Iterable[Pixels]
-) -> dict[str, Observed]:
+) -> dict[str, Histogram]:
     outputs = [tensor_info(name, TensorProto.FLOAT, [None] * 4) for name in tensors]
     graph = assemble(model, model.graph.node, outputs=outputs)
     session = open_session(graph.SerializeToString(), "the model")
-    observed = {name: Observed() for name in tensors}
+    observed = {name: Histogram() for name in tensors}
     for images in batches:
         with translated_errors("run the model for calibration"):
             results = session.run(None, {IMAGE: pad(images)})

@@ -9,7 +9,8 @@ from onnx import ModelProto, NodeProto
 from fcnkit.core.images import Floats
 from fcnkit.runtime.graph.edit import Writer, constant_value
 
-CPU_WEIGHT_LIMIT, TRT_WEIGHT_LIMIT = 64, 127
+CPU_WEIGHT_LIMIT = 64  # larger weights saturate on x86 without VNNI
+TRT_WEIGHT_LIMIT = 127
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from fcnkit.export.int8.calibration import Observed
+from fcnkit.export.int8.calibration import Histogram
 from fcnkit.export.int8.qdq import Quantiser, conv_constants, write_weights
 from fcnkit.export.int8.stem import ByteStem
 from fcnkit.runtime.graph.edit import Writer, assemble, nodes_between, rewired
@@ -76,7 +76,7 @@ class Int8Plan:
                 if depth(skip):  # not a constant
                     self._ranges[skip] = skip
 
-    def apply(self, observed: Mapping[str, Observed]) -> ModelProto:
+    def apply(self, observed: Mapping[str, Histogram]) -> ModelProto:
         cpu, graph = self._target == "cpu", Writer("int8")
         quantisers = {
             name: Quantiser.covering(

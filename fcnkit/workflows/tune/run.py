@@ -17,6 +17,7 @@ from fcnkit.core.errors import InputError
 from fcnkit.core.files import check_output, set_aside
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
 from fcnkit.export.pipeline import default_output
+from fcnkit.importers.checkpoints import open_checkpoint
 from fcnkit.report.plots import Point, figures, plot_trade_off
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.train.prune import pruning_library
@@ -59,7 +60,7 @@ def tune(
         check_output(path, (path.suffix,), source)
     figures(), pruning_library()  # if one is missing, say so now
 
-    original = Checkpoint.load(source)
+    original = open_checkpoint(source)
     dataset = read_dataset(data, ("train", "val"), original.spec)
     for note in (*original.notes, *dataset.notes):
         log.info("%s", note)

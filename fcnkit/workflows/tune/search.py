@@ -12,9 +12,9 @@ import torch
 from fcnkit.core.errors import FcnkitError
 from fcnkit.core.sizes import GRID
 from fcnkit.export.convert import Converter
-from fcnkit.export.int8.calibration import Samples
+from fcnkit.export.int8.calibration import CalibrationImages
 from fcnkit.export.pipeline import check
-from fcnkit.export.sources.module import ModuleSource
+from fcnkit.importers.module import ModuleSource
 from fcnkit.models import Checkpoint, Network
 from fcnkit.models.engine import best_device
 from fcnkit.runtime.engines.base import EngineOptions
@@ -59,7 +59,7 @@ class Search:
     ) -> None:
         self._original, self._training, self._judge = original, training, judge
         self.engine, self._options = engine, options
-        self._samples = Samples.of(
+        self._samples = CalibrationImages.of(
             [pair.image for pair in training.labelled.pairs], "the train split"
         )
         self._longest_side = min(longest_side, original.spec.max_side or longest_side)

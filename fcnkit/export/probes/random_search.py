@@ -1,4 +1,4 @@
-"""Making probes for a graph, which has no gradients: by trying patterns, and keeping what works."""
+"""Probes for a graph, which has no gradients: try random patterns, and mutate the best."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,7 +9,9 @@ from fcnkit.core.sizes import Size
 from fcnkit.measure.verification import Reference, answer_from
 from fcnkit.runtime.probes import Probes
 
-PROBES, FRESH_PATTERNS, MAX_TRIES = 3, 40, 600
+PROBES = 3  # and one plain one
+FRESH_PATTERNS = 40  # tried before any is mutated
+MAX_TRIES = 600
 ENOUGH = 0.1  # of a probe must be other classes than the usual one
 
 
@@ -21,25 +23,21 @@ def search_probes(scores_of: Reference, size: Size) -> Probes:
         pattern = _pattern(size, random)
         if attempt >= FRESH_PATTERNS:
             place = random.integers(PROBES)
-            pattern = _changed(best[place][1], pattern, random)
-        entry = _merit(scores_of(_pixels(pattern)[None])[0], usual), pattern
+            pattern = _mutated(best[place][1], pattern, random)
+        entry = _fitness(scores_of(_pixels(pattern)[None])[0], usual), pattern
         if attempt < FRESH_PATTERNS:
             best = sorted([*best, entry], key=lambda each: -each[0])[:PROBES]
         elif entry[0] > best[place][0]:
             best[place] = entry
-        if attempt >= FRESH_PATTERNS and max(merit for merit, _ in best) > 0:
+        if attempt >= FRESH_PATTERNS and max(fitness for fitness, _ in best) > 0:
             break
     # The last is plain, for the usual class.
-    images = np.stack(
-        [
-            *(_pixels(pattern) for _, pattern in best),
-            _pixels(_pattern(size, random) / np.float32(8)),
-        ]
-    )
+    patterns = [*(pattern for _, pattern in best), _pattern(size, random) / np.float32(8)]
+    images = np.stack([_pixels(pattern) for pattern in patterns])
     return Probes(images, answer_from(scores_of(images)))
 
 
-def _merit(scores: Floats, usual: int) -> float:
+def _fitness(scores: Floats, usual: int) -> float:
     """Above 0 once enough pixels have another class."""
     coarse = scores[:, ::4, ::4]
     leads = np.delete(coarse, usual, axis=0).max(axis=0) - coarse[usual]
@@ -71,7 +69,7 @@ def _pattern(size: Size, random: np.random.Generator) -> Floats:
     return pattern
 
 
-def _changed(parent: Floats, pattern: Floats, random: np.random.Generator) -> Floats:
+def _mutated(parent: Floats, pattern: Floats, random: np.random.Generator) -> Floats:
     size = Size(*parent.shape[:2])
     region = _noise(size, (size.height / 3, size.width / 3), random)[..., None] > random.uniform(
         0, 1

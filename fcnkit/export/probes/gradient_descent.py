@@ -1,7 +1,7 @@
-"""Making probes from the weights alone.
+"""Probes for a PyTorch module.
 
-Noise brings out one class, and a user's photo must not travel in the model. So each probe starts
-grey and is changed, by gradient descent on the pixels, until each of its blocks is another class.
+Each starts grey and is changed, by gradient descent on the pixels, until each of its blocks is
+another class.
 """
 
 from functools import partial
@@ -11,47 +11,41 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
+from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
-from fcnkit.export.sources.base import PROBE_SIZE
-from fcnkit.export.sources.searched_probes import search_probes
+from fcnkit.export.probes.random_search import search_probes
 from fcnkit.measure.verification import answer_from
 from fcnkit.models.reference import numpy_scores, standardise
 from fcnkit.runtime.probes import Probes
 
-ROWS, COLUMNS = 2, 3  # of blocks
-MIN_PROBES, MAX_PROBES = 2, 8
-MIN_STEPS, MAX_STEPS = 8, 40
+ROWS = 2  # of blocks, each of one class
+COLUMNS = 3
+MIN_PROBES = 2  # so that a batch is tried
+MAX_PROBES = 8  # every load runs them
+MIN_STEPS = 8
+MAX_STEPS = 40
 MAX_WORK = 2e11  # operations, after which a large network settles for two classes
 ENOUGH = 0.25  # of a class's blocks must come out as that class
 
 
-def make_probes(module: nn.Module, spec: ModelSpec) -> Probes:
+def optimise_probes(module: nn.Module, spec: ModelSpec, size: Size) -> Probes:
     random = torch.Generator().manual_seed(0)
     blocks = ROWS * COLUMNS
     count = min(max(-(-len(spec.classes) // blocks), MIN_PROBES), MAX_PROBES)
     classes = torch.randperm(len(spec.classes), generator=random)
     layout = classes[torch.arange(count * blocks) % len(classes)].view(count, 1, ROWS, COLUMNS)
-    targets = functional.interpolate(layout.float(), PROBE_SIZE)[:, 0].long()
+    targets = functional.interpolate(layout.float(), size)[:, 0].long()
 
     # Mostly coarse patterns: pixel-level noise makes answers that mere rounding overturns.
-    layers = [
-        (
-            0.1
-            * torch.randn(
-                count, 3, PROBE_SIZE.height // cell, PROBE_SIZE.width // cell, generator=random
-            )
-        )
-        for cell in (16, 4, 2)
-    ]
+    shapes = [(count, 3, size.height // cell, size.width // cell) for cell in (16, 4, 2)]
+    layers = [0.1 * torch.randn(shape, generator=random) for shape in shapes]
     optimiser = torch.optim.Adam([layer.requires_grad_() for layer in layers], lr=0.15)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        module(torch.zeros(1, 3, *PROBE_SIZE))
+        module(torch.zeros(1, 3, *size))
     work = count * counter.get_total_flops()
     with torch.enable_grad():
         for step in range(MAX_STEPS):
-            pattern = sum(
-                functional.interpolate(each, PROBE_SIZE, mode="bilinear") for each in layers
-            )
+            pattern = sum(functional.interpolate(each, size, mode="bilinear") for each in layers)
             pixels = 255 * torch.sigmoid(torch.as_tensor(pattern))
             scores = module(standardise(pixels, spec))
             best = scores.max(dim=1).indices
@@ -64,7 +58,7 @@ def make_probes(module: nn.Module, spec: ModelSpec) -> Probes:
             if (step >= MIN_STEPS and found.all()) or (is_costly and found.sum() >= 2):
                 break
             if not scores.requires_grad:  # the module's own code turns gradients off
-                return search_probes(partial(numpy_scores, module, spec), PROBE_SIZE)
+                return search_probes(partial(numpy_scores, module, spec), size)
             gradients = torch.autograd.grad(functional.cross_entropy(scores, targets), layers)
             for layer, gradient in zip(layers, gradients, strict=True):
                 layer.grad = gradient / (gradient.abs().mean() + 1e-30)  # even if they are tiny

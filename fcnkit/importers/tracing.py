@@ -9,13 +9,17 @@ import torch
 from onnx import ModelProto
 from torch import nn
 
-from fcnkit.core.errors import CheckFailedError, ModelError, require
+from fcnkit.core.errors import ModelError, require
 from fcnkit.core.sizes import GRID
-from fcnkit.models.scorer import one_size_only
-from fcnkit.runtime.graph.edit import IMAGE, LOGITS, OPSET, assemble, clear_notes, plain_ends
+from fcnkit.importers.module_output import one_size_only
+from fcnkit.importers.outputs import OutputForm
+from fcnkit.importers.standard_form import with_plain_ends
+from fcnkit.runtime.graph.edit import IMAGE, OPSET
+
+_OUTPUT = "module_output"
 
 
-def plain_graph(module: nn.Module, class_count: int) -> ModelProto:
+def trace(module: nn.Module, form: OutputForm) -> ModelProto:
     require("onnxscript", extra="train", purpose="Exporting")
     batch, rows, columns = (torch.export.Dim(name, min=1) for name in ("batch", "h", "w"))
     # The exporter would fix a dimension that is 1 in the example, and tie two that are equal.
@@ -26,7 +30,7 @@ def plain_graph(module: nn.Module, class_count: int) -> ModelProto:
                 module,
                 (example,),
                 input_names=[IMAGE],
-                output_names=[LOGITS],
+                output_names=[_OUTPUT],
                 dynamic_shapes=({0: batch, 2: GRID * rows, 3: GRID * columns},),
                 opset_version=OPSET,
                 dynamo=True,
@@ -42,12 +46,8 @@ def plain_graph(module: nn.Module, class_count: int) -> ModelProto:
     assert program is not None
     model = program.model_proto
     if any(not side.dim_param for side in model.graph.input[0].type.tensor_type.shape.dim[2:]):
-        raise CheckFailedError(
-            one_size_only("PyTorch could export it only at the size of its trace")
-        )
-    clear_notes(model)
-    inputs, outputs = plain_ends(class_count)
-    return assemble(model, model.graph.node, inputs=inputs, outputs=outputs)
+        raise one_size_only("PyTorch could export it only at the size of its trace")
+    return with_plain_ends(model, IMAGE, _OUTPUT, form)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Someone else's ONNX graph as the original. Nothing here needs torch."""
+"""Someone else's ONNX graph as the source. Nothing here needs torch."""
 
 import hashlib
 from dataclasses import replace
@@ -11,73 +11,56 @@ from onnx import ModelProto, TensorProto, ValueInfoProto
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError
 from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.sizes import Size
-from fcnkit.export.passes.standard_form import in_standard_form
-from fcnkit.export.sources.base import PROBE_SIZE, Source
-from fcnkit.export.sources.searched_probes import search_probes
-from fcnkit.importers.options import Statement
-from fcnkit.measure.outputs import MAIN_OUTPUTS, OutputForm, is_resized, main_place
+from fcnkit.importers.options import ImportOptions
+from fcnkit.importers.outputs import MAIN_OUTPUTS, TRIAL_SIZES, OutputForm, main_output_index
+from fcnkit.importers.source import Source
+from fcnkit.importers.standard_form import graph_inputs, in_standard_form
 from fcnkit.runtime.graph.edit import sides
 from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
 from fcnkit.runtime.ort import open_session, translated_errors
-from fcnkit.runtime.probes import Probes
 
-_SHAPE_ONLY = (
-    "Resize",
-    "Upsample",
-    "Reshape",
-    "Squeeze",
-    "Unsqueeze",
-    "Slice",
-    "Identity",
-    "Cast",
-    "Clip",
-    "Gather",
-    "Transpose",
-)
-_OTHER_SIZE = Size(192, 160)
+# Operators that may follow a sigmoid or softmax.
+_KEEP_PROBABILITIES = (
+    "Resize", "Upsample", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Identity", "Cast", "Clip",
+    "Gather", "Transpose",
+)  # fmt: skip
 
 
 class GraphSource(Source):
-    def __init__(self, path: Path, statement: Statement) -> None:
-        if statement.builder or statement.arch:
+    def __init__(self, path: Path, options: ImportOptions) -> None:
+        if options.builder or options.arch:
             raise InputError(f"{path} is a whole graph; drop --from and --arch")
         self._path, self._model = path, _load(path)
         self._input = _image_input(self._model, path)
         self._session = open_session(self._model.SerializeToString(), str(path))
-        self._output, *others = _scores_outputs(self._model, path)
-        batch, _, height, width = (
-            side if isinstance(side, int) else 0 for side in sides(self._input)
-        )
-        fixed = Size(height, width) if height > 0 and width > 0 else None
-
-        trials = [(1, fixed)] if fixed else [(1, PROBE_SIZE), (1, _OTHER_SIZE)]
-        if others:
-            names = [self._output, *others]
-            self._output = names[main_place([self._shape_for(*trials[0], each) for each in names])]
-        shapes = [self._shape_for(*trial) for trial in trials]
-        if len(shapes[0]) not in (3, 4) or (not fixed and shapes[0][-2:] == shapes[1][-2:]):
+        batch, _, height, width = _fixed_sides(self._input)
+        fixed = Size(height, width) if height and width else None
+        sizes = (fixed,) if fixed else TRIAL_SIZES
+        names = _score_outputs(self._model, path)
+        self._output = names[0]
+        if len(names) > 1:
+            index = main_output_index([self._output_shape(sizes[0], name) for name in names])
+            self._output = names[index]
+        shapes = {size: self._output_shape(size, self._output) for size in sizes}
+        first, last = shapes[sizes[0]], shapes[sizes[-1]]
+        if len(first) not in (3, 4) or (not fixed and first[-2:] == last[-2:]):
             raise ModelError(
-                f"{path} gives {shapes[0]} for an image of {trials[0][1]}; it must give NxCxHxW "
+                f"{path} gives {first} for an image of {sizes[0]}; it must give NxCxHxW "
                 "scores whose size follows the image's"
             )
-        self._form = OutputForm(
-            channels=shapes[0][1] if len(shapes[0]) == 4 else 1,
-            are_probabilities=_ends_in_probabilities(self._model, self._output),
-            is_resized=is_resized(
-                [(size, Size(*shape[-2:])) for (_, size), shape in zip(trials, shapes, strict=True)]
-            ),
-            chosen=self._output if len(self._model.graph.output) > 1 else None,
+        chosen = self._output if len(self._model.graph.output) > 1 else None
+        self._form = OutputForm.of(
+            shapes, _ends_in_probabilities(self._model, self._output), chosen
         )
-        self._is_flat = len(shapes[0]) == 3
         if has_spec(self._model):
-            statement.refuse_for(path)
+            options.refuse_for(path)
             spec, self.notes = ModelFile.load(path).spec, []
         else:
-            spec, self.notes = statement.spec(self._form.class_count)
+            spec, self.notes = options.spec(self._form.class_count)
         self.notes += self._form.notes
         if fixed:
             self.notes.append(f"size: fixed at {fixed.spelled_out()}; images are stretched to it")
-        takes_batches = batch <= 0 and self._takes_a_batch(trials[0][1])
+        takes_batches = not batch and self._takes_a_batch(sizes[0])
         self.spec = replace(spec, fixed_size=fixed, fixed_batch=not takes_batches)
 
     def scores(self, images: Pixels) -> Floats:
@@ -86,7 +69,7 @@ class GraphSource(Source):
             images = np.pad(images, ((0, 0), (0, -height % 32), (0, -width % 32), (0, 0)), "edge")
         ordered = images[..., ::-1] if spec.channels == "bgr" else images
         inputs = ((ordered / 255 - spec.mean) / spec.std).transpose(0, 3, 1, 2).astype(np.float32)
-        outputs = np.concatenate([self._run(each[None]) for each in inputs])
+        outputs = np.concatenate([self._run(each[None], self._output) for each in inputs])
         return self._form.scores(outputs, Size(*inputs.shape[2:]))[:, :, :height, :width]
 
     def weights_hash(self) -> str:
@@ -94,19 +77,13 @@ class GraphSource(Source):
 
     def plain_graph(self) -> ModelProto:
         ends = self._input.name, self._output
-        return in_standard_form(
-            self._model, ends, self._form, self.spec, self._is_flat, str(self._path)
-        )
+        return in_standard_form(self._model, str(self._path), *ends, self._form, self.spec)
 
-    def probes(self) -> Probes:
-        fixed = self.spec.fixed_size
-        return search_probes(self.scores, Size(*fixed) if fixed else PROBE_SIZE)
-
-    def _run(self, inputs: Floats, output: str = "") -> Floats:
+    def _run(self, inputs: Floats, output: str) -> Floats:
         with translated_errors(f"run {self._path} on an input of shape {inputs.shape}"):
-            return self._session.run([output or self._output], {self._input.name: inputs})[0]
+            return self._session.run([output], {self._input.name: inputs})[0]
 
-    def _shape_for(self, batch: int, size: Size, output: str = "") -> tuple[int, ...]:
+    def _output_shape(self, size: Size, output: str, batch: int = 1) -> tuple[int, ...]:
         try:
             return self._run(np.zeros((batch, 3, *size), np.float32), output).shape
         except ModelError as error:
@@ -118,7 +95,7 @@ class GraphSource(Source):
 
     def _takes_a_batch(self, size: Size) -> bool:
         try:
-            return self._shape_for(2, size)[0] == 2
+            return self._output_shape(size, self._output, batch=2)[0] == 2
         except CheckFailedError:
             return False
 
@@ -134,13 +111,16 @@ def _load(path: Path) -> ModelProto:
     return model
 
 
+def _fixed_sides(value: ValueInfoProto) -> list[int]:
+    """0 for a dynamic axis."""
+    return [max(side, 0) if isinstance(side, int) else 0 for side in sides(value)]
+
+
 def _image_input(model: ModelProto, path: Path) -> ValueInfoProto:
-    constants = {tensor.name for tensor in model.graph.initializer}
-    inputs = [each for each in model.graph.input if each.name not in constants]
-    shape = sides(inputs[0]) if len(inputs) == 1 else []
-    batch, channels = (side if isinstance(side, int) else 0 for side in [*shape, 0, 0][:2])
-    is_float = bool(shape) and inputs[0].type.tensor_type.elem_type == TensorProto.FLOAT
-    if not is_float or len(shape) != 4 or channels not in (3, 0, -1) or batch > 1:
+    inputs = graph_inputs(model)
+    shape = _fixed_sides(inputs[0]) if len(inputs) == 1 else []
+    is_image = len(shape) == 4 and shape[0] <= 1 and shape[1] in (0, 3)
+    if not is_image or inputs[0].type.tensor_type.elem_type != TensorProto.FLOAT:
         found = ", ".join(onnx.helper.printable_value_info(each) for each in inputs)
         is_ours = has_spec(model)
         remedy = "it is already exported; start from its checkpoint" if is_ours else "export it so"
@@ -151,7 +131,7 @@ def _image_input(model: ModelProto, path: Path) -> ValueInfoProto:
     return inputs[0]
 
 
-def _scores_outputs(model: ModelProto, path: Path) -> list[str]:
+def _score_outputs(model: ModelProto, path: Path) -> list[str]:
     """Those that may be the scores: one alone, if it has a usual name."""
     names = [
         each.name
@@ -166,6 +146,6 @@ def _scores_outputs(model: ModelProto, path: Path) -> list[str]:
 def _ends_in_probabilities(model: ModelProto, output: str) -> bool:
     makers = {name: node for node in model.graph.node for name in node.output}
     node = makers.get(output)
-    while node and node.op_type in _SHAPE_ONLY:
+    while node and node.op_type in _KEEP_PROBABILITIES:
         node = makers.get(node.input[0])
     return bool(node and node.op_type in ("Sigmoid", "Softmax", "HardSigmoid"))

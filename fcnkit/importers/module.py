@@ -1,4 +1,4 @@
-"""A PyTorch module as the original."""
+"""A PyTorch module as the source."""
 
 import copy
 from pathlib import Path
@@ -10,22 +10,23 @@ from torch import nn
 from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.spec import ModelSpec
-from fcnkit.export.sources.base import Source
-from fcnkit.export.sources.gradient_probes import make_probes
-from fcnkit.export.sources.tracing import plain_graph
-from fcnkit.importers.options import Statement
-from fcnkit.models import Checkpoint
+from fcnkit.importers.builder import build_module
+from fcnkit.importers.checkpoints import open_checkpoint
+from fcnkit.importers.module_output import AdaptedModule
+from fcnkit.importers.options import ImportOptions
+from fcnkit.importers.outputs import OutputForm
+from fcnkit.importers.source import Source
+from fcnkit.importers.tracing import trace
 from fcnkit.models.reference import numpy_scores
-from fcnkit.models.scorer import Scorer
-from fcnkit.models.user_code import built_and_filled
 from fcnkit.models.weights import weights_hash
-from fcnkit.runtime.probes import Probes
 
 
 class ModuleSource(Source):
+    module: nn.Module
+
     def __init__(self, module: nn.Module, spec: ModelSpec, notes: list[str] | None = None) -> None:
         """`module` is in eval mode, on the CPU, and gives full-size scores."""
-        self._module, self.spec, self.notes = module, spec, notes or []
+        self.module, self.spec, self.notes = module, spec, notes or []
 
     @classmethod
     def from_module(cls, module: object, spec: ModelSpec) -> "ModuleSource":
@@ -42,39 +43,37 @@ class ModuleSource(Source):
             raise ModelError(
                 f"the module cannot be copied ({error}); export a fresh one"
             ) from error
-        scorer = Scorer(own.cpu().float().eval())
-        if scorer.form.class_count != len(spec.classes):
+        adapted = AdaptedModule(own)
+        form = adapted.main.form
+        if form.class_count != len(spec.classes):
             raise ModelError(
-                f"the module gives {scorer.form.class_count} classes, and the spec names "
+                f"the module gives {form.class_count} classes, and the spec names "
                 f"{len(spec.classes)}; name them all, the background included"
             )
-        return cls(scorer, spec, scorer.form.notes)
+        return cls(adapted, spec, form.notes)
 
     @classmethod
-    def from_file(cls, path: Path, statement: Statement) -> "ModuleSource":
-        if not statement.builder:
-            checkpoint = Checkpoint.load(path, statement)
+    def from_file(cls, path: Path, options: ImportOptions) -> "ModuleSource":
+        if not options.builder:
+            checkpoint = open_checkpoint(path, options)
             return cls(checkpoint.model, checkpoint.spec, list(checkpoint.notes))
-        if statement.arch:
+        if options.arch:
             raise InputError("--from builds the network, so there is none for --arch to choose")
-        statement.normalisation()  # if it is missing, say so before the user's code runs
-        legend = statement.legend
+        options.normalisation()  # if it is missing, say so before the user's code runs
         with torch.random.fork_rng(devices=[]):
-            module = built_and_filled(statement.builder, path, legend.count if legend else None)
-        scorer = Scorer(module.cpu().float().eval())
-        spec, notes = statement.spec(scorer.form.class_count)
-        return cls(scorer, spec, [*notes, *scorer.form.notes])
+            module = build_module(options.builder, path, options.class_count)
+        adapted = AdaptedModule(module)
+        spec, notes = options.spec(adapted.main.form.class_count)
+        return cls(adapted, spec, notes + adapted.main.form.notes)
 
     def scores(self, images: Pixels) -> Floats:
-        return numpy_scores(self._module, self.spec, images)
+        return numpy_scores(self.module, self.spec, images)
 
     def weights_hash(self) -> str:
-        return weights_hash(
-            self._module.module if isinstance(self._module, Scorer) else self._module
-        )
+        module = self.module
+        return weights_hash(module.main.module if isinstance(module, AdaptedModule) else module)
 
     def plain_graph(self) -> ModelProto:
-        return plain_graph(self._module, len(self.spec.classes))
-
-    def probes(self) -> Probes:
-        return make_probes(self._module, self.spec)
+        if isinstance(self.module, AdaptedModule):
+            return trace(self.module.main, self.module.main.form)
+        return trace(self.module, OutputForm(channels=len(self.spec.classes)))

@@ -7,16 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import fcnkit.models  # noqa: F401  # isort: skip  (first: it names the extra that brings torch)
+
+import torch
 
 from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.spec import IMAGENET, Normalisation
-from fcnkit.models.fcn import TORCHVISION_MODEL, Architecture
+from fcnkit.importers.options import ImportOptions
+from fcnkit.importers.outputs import OutputForm
+from fcnkit.importers.state_dict import Tensors, state_dict_in
+from fcnkit.models.checkpoint import Checkpoint, is_ours
+from fcnkit.models.fcn import TORCHVISION_MODEL, Architecture, Network
+from fcnkit.models.foreign import build_network
+from fcnkit.models.weights import load_weights, read_tensors
 
-Tensors = dict[str, Tensor]
-
-_WRAPPERS = ("model_state_dict", "state_dict", "model", "model_state", "net", "network", "weights")
-_PREFIXES = re.compile(r"^(?:module\.|_orig_mod\.)+")
 _CAFFE = Normalisation(
     tuple(level / 255 for level in (104.007, 116.669, 122.679)), (1 / 255,) * 3, "bgr"
 )
@@ -24,56 +28,45 @@ _SEQUENTIAL = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "lay
 
 
 @dataclass(frozen=True)
-class Recognised:
+class KnownLayout:
     title: str
     architecture: Architecture
     tensors: Tensors  # by our network's names
     class_count: int
     normalisation: Normalisation = IMAGENET
-    theirs: Mapping[str, str] | None = None  # the file's name for each of ours, where they differ
+    file_names: Mapping[str, str] | None = (
+        None  # the file's name for each of ours, where they differ
+    )
     aliases: tuple[str, ...] = ()  # what --arch may call it
 
 
-def state_dict_in(stored: Any, path: Path) -> Tensors:
-    """Out of whatever a training script wrapped it in, less the prefixes that wrappers add."""
-    while isinstance(stored, dict):
-        inner = {
-            key: val for key, val in stored.items() if isinstance(val, dict) and _holds_weights(val)
-        }
-        chosen = next((key for key in _WRAPPERS if key in inner), None)
-        if chosen is None and len(inner) > 1:
-            raise ModelError(
-                f"{path} holds several sets of weights ({', '.join(map(str, inner))}); save the "
-                f"one that you mean: torch.save(torch.load(path)[{next(iter(inner))!r}], new_path)"
-            )
-        if inner:
-            stored = inner[next(iter(inner)) if chosen is None else chosen]
-        elif _holds_weights(stored):
-            return {
-                _PREFIXES.sub("", key).replace("._orig_mod.", "."): value
-                for key, value in stored.items()
-                if isinstance(key, str) and isinstance(value, Tensor)
-            }
-        else:
-            break
-    raise ModelError(
-        f"{path} holds no state dict; save one with torch.save(model.state_dict(), path)"
-    )
+def open_checkpoint(path: Path, options: ImportOptions | None = None) -> Checkpoint:
+    """One of fcnkit's own, or another program's in a known layout."""
+    stored, options = read_tensors(path), options or ImportOptions()
+    if is_ours(stored):
+        options.refuse_for(path)
+        return Checkpoint.from_stored(stored, path)
+    layout = _recognise(stored, path, options.arch)
+    form = OutputForm(channels=layout.class_count)
+    spec, notes = options.spec(form.class_count, layout.normalisation)
+    remedy = f"it looks like {layout.title}; if it is another network, build that with --from"
+    with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
+        model = build_network(layout.architecture, layout.class_count)
+        load_weights(model, layout.tensors, path, remedy, layout.file_names)
+        if layout.class_count == 1:
+            model = _with_background(model)
+    return Checkpoint(model.eval(), spec, [f"network: {layout.title}", *notes, *form.notes])
 
 
-def _holds_weights(stored: dict[Any, Any], depth: int = 3) -> bool:
-    """An optimiser's state is not taken for weights: its tensors lie under numbers."""
-    return any(
-        isinstance(key, str)
-        and (
-            isinstance(val, Tensor)
-            or (depth > 0 and isinstance(val, dict) and _holds_weights(val, depth - 1))
-        )
-        for key, val in stored.items()
-    )
+def _with_background(model: Network) -> Network:
+    """A network of one logit, as one of two classes whose first always scores 0."""
+    wider, narrow = build_network(model.architecture, 2), model.state_dict()
+    for name, tensor in wider.state_dict().items():
+        tensor.zero_()[tuple(slice(-side, None) for side in narrow[name].shape)] = narrow[name]
+    return wider
 
 
-def recognise(stored: Any, path: Path, arch: str | None) -> Recognised:
+def _recognise(stored: Any, path: Path, arch: str | None) -> KnownLayout:
     tensors = state_dict_in(stored, path)
     saved_arch = stored.get("arch") if isinstance(stored.get("arch"), str) else None
     # Lightning, for one, saves the network under an attribute's name.
@@ -112,22 +105,22 @@ def _class_count(tensors: Tensors, layer: str) -> int:
     return next((len(each) for each in found if each is not None and each.ndim), 2)
 
 
-def _torchvision(tensors: Tensors) -> Recognised | None:
+def _torchvision(tensors: Tensors) -> KnownLayout | None:
     has_head = {"classifier.0.weight", "classifier.1.running_mean"} & tensors.keys()
     if not has_head or not any(key.startswith("backbone.layer4.") for key in tensors):
         return None
     backbone = _resnet(tensors)
     used = {key: val for key, val in tensors.items() if not key.startswith("aux_classifier.")}
     maker = "jetson-inference" if backbone in ("resnet18", "resnet34") else "torchvision"
-    title = f"{maker}'s fcn_{backbone}" + " (its aux_classifier serves only training)" * (
-        len(used) < len(tensors)
-    )
+    title = f"{maker}'s fcn_{backbone}"
+    if len(used) < len(tensors):
+        title += " (its aux_classifier serves only training)"
     architecture = Architecture(model=TORCHVISION_MODEL, backbone=backbone)
     count = _class_count(tensors, "classifier.4")
-    return Recognised(title, architecture, used, count, aliases=(f"fcn_{backbone}", backbone))
+    return KnownLayout(title, architecture, used, count, aliases=(f"fcn_{backbone}", backbone))
 
 
-def _tutorial(tensors: Tensors) -> Recognised | None:
+def _tutorial(tensors: Tensors) -> KnownLayout | None:
     """Copies rename its last two layers, so those are found by their shapes."""
     if not any(key.startswith("7.1.conv") for key in tensors) or "4.0.conv1.weight" not in tensors:
         return None
@@ -145,21 +138,21 @@ def _tutorial(tensors: Tensors) -> Recognised | None:
     architecture = Architecture(model="fcn32s", backbone=_resnet(renamed), upsample="learned")
     # The tutorial's has a bias. A copy may have none, if it has the weight.
     has_bias = "upsample.bias" in renamed or "upsample.weight" not in renamed
-    theirs = {"score.0": "final_conv", "upsample": "transpose_conv"} | {
+    file_names = {"score.0": "final_conv", "upsample": "transpose_conv"} | {
         ours: each for each, ours in layers.items()
     }
     title, count = "the d2l tutorial's FCN-32s", _class_count(renamed, "score.0")
-    return Recognised(
+    return KnownLayout(
         title,
         replace(architecture, upsample_bias=has_bias),
         renamed,
         count,
-        theirs=theirs,
+        file_names=file_names,
         aliases=("d2l",),
     )
 
 
-def _paper(tensors: Tensors, path: Path, arch: str | None) -> Recognised | None:
+def _paper(tensors: Tensors, path: Path, arch: str | None) -> KnownLayout | None:
     layers = {key.partition(".")[0] for key in tensors}
     if not {"conv1_2", "conv5_3"} & layers or not {"score_fr", "fc6"} & layers:
         return None
@@ -174,6 +167,6 @@ def _paper(tensors: Tensors, path: Path, arch: str | None) -> Recognised | None:
         name = chosen
     architecture = Architecture(model=f"paper-{name}", backbone="vgg16", upsample="learned")
     count = _class_count(tensors, "score_fr")
-    return Recognised(
+    return KnownLayout(
         f"the paper's VGG16 {name}", architecture, tensors, count, _CAFFE, aliases=(name,)
     )

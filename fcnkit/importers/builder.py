@@ -11,44 +11,24 @@ from typing import Any
 from torch import nn
 
 from fcnkit.core.errors import InputError
-from fcnkit.models.importers import Tensors, state_dict_in
-from fcnkit.models.weights import fill, read_tensors
+from fcnkit.importers.state_dict import Tensors, state_dict_in
+from fcnkit.models.weights import load_weights, read_tensors
 
 _COUNT_NAMES = ("num_classes", "n_classes", "n_class", "classes", "num_class")
 
 
-def built_and_filled(option: str, weights: Path, class_count: int | None) -> nn.Module:
-    """The class count goes to the function's one required argument, or to its `num_classes`."""
+def build_module(option: str, weights: Path, class_count: int | None) -> nn.Module:
+    """Call the user's function, and load the weights into the module that it returns."""
     tensors = state_dict_in(read_tensors(weights), weights)
     place, _, name = option.rpartition(":")
     if not place or not name.isidentifier():
         raise InputError(f"--from is {option!r}; write FILE:FUNCTION, such as my_model.py:build")
     try:
-        build = getattr(_imported(place), name)
-        counts = [
-            each.name
-            for each in inspect.signature(build).parameters.values()
-            if each.name in _COUNT_NAMES
-            or (
-                each.default is each.empty
-                and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-            )
-        ]
-        # Two classes may be one channel: the weights say which.
-        is_binary = class_count == 2 and any(
-            each.ndim == 4 and len(each) == 1 for each in tensors.values()
-        )
-        for count in (1, 2) if is_binary else (class_count,):
-            module = build(**{counts[0]: count}) if len(counts) == 1 and count else build()
-            if not is_binary or _shapes(module.state_dict()) == _shapes(tensors):
-                break
+        module = _call(getattr(_import(place), name), class_count, tensors)
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        where = (
-            ""
-            if frame.filename == __file__ or "<" in frame.filename
-            else f" at {frame.filename}:{frame.lineno}"
-        )
+        is_theirs = frame.filename != __file__ and "<" not in frame.filename
+        where = f" at {frame.filename}:{frame.lineno}" if is_theirs else ""
         raise InputError(
             f"--from {option} failed{where}: {type(error).__name__}: {error}. It must name a "
             "function or class that returns the nn.Module, given nothing or the count of --classes"
@@ -68,15 +48,33 @@ def built_and_filled(option: str, weights: Path, class_count: int | None) -> nn.
         {key.partition(".")[2]: tensor for key, tensor in tensors.items()},
     ]
     tensors = max(variants, key=lambda each: (len(each) == len(tensors), len(wanted & each.keys())))
-    fill(module, tensors, weights, f"make {option} build the network that was trained")
+    load_weights(module, tensors, weights, f"make {option} build the network that was trained")
     return module
+
+
+def _call(build: Any, class_count: int | None, tensors: Tensors) -> Any:
+    """The class count goes to the function's one required argument, or to its `num_classes`."""
+    names = [
+        each.name
+        for each in inspect.signature(build).parameters.values()
+        if each.name in _COUNT_NAMES
+        or (each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    ]
+    if len(names) != 1 or not class_count:
+        return build()
+    # Two classes may be one channel: the weights say which.
+    if class_count == 2 and any(each.ndim == 4 and len(each) == 1 for each in tensors.values()):
+        module = build(**{names[0]: 1})
+        if _shapes(module.state_dict()) == _shapes(tensors):
+            return module
+    return build(**{names[0]: class_count})
 
 
 def _shapes(tensors: Tensors) -> list[tuple[int, ...]]:
     return sorted(tuple(each.shape) for each in tensors.values() if each.ndim)
 
 
-def _imported(place: str) -> Any:
+def _import(place: str) -> Any:
     """As if it were run in this folder: a file's package and its neighbours can be imported."""
     path, here = Path(place).absolute(), Path.cwd()
     is_file = path.suffix == ".py" or path.exists()

@@ -1,1 +1,0 @@
-"""What a model is exported from: a PyTorch module, or someone else's ONNX graph."""
