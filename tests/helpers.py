@@ -22,7 +22,7 @@ from fcnkit.data.options import DataOptions
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.models.backbones import BACKBONES
 from fcnkit.models.weights import load_imagenet_weights
-from fcnkit.runtime.engines.choose import require_engine
+from fcnkit.runtime.engines.choose import engine_named
 from fcnkit.runtime.model_file import ModelFile
 
 CHECKOUT = Path(__file__).parent.parent
@@ -44,7 +44,7 @@ def training_split(folder, **options):
 
 def skip_without(engine):
     try:
-        require_engine(engine)
+        engine_named(engine).require()
     except FcnkitError as error:
         pytest.skip(str(error))
 

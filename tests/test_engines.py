@@ -10,7 +10,6 @@ from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.engines.gpu.device import Gpu
-from fcnkit.runtime.engines.gpu.engine import GpuEngine
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import CHECKS, GPU_CHECKS, any_size
 from fcnkit.workflows.tiny_model import noise, tiny_scores
@@ -31,16 +30,23 @@ def engine(request, tiny):
         yield opened
 
 
-@pytest.mark.parametrize("check", [*CHECKS, *GPU_CHECKS])
-def test_contract(engine, check, monkeypatch):
-    if check in GPU_CHECKS and not isinstance(engine, GpuEngine):
-        with pytest.raises(InputError, match="no device_mask"):
-            Segmenter(engine)(noise((8, 8), 0)).device_mask  # noqa: B018
-        return
+@pytest.mark.parametrize("check", CHECKS)
+def test_contract(engine, check):
+    check(engine)
+
+
+@pytest.mark.parametrize("check", GPU_CHECKS)
+@pytest.mark.parametrize("engine", ["simulated", *GPU_ENGINES], indirect=True)
+def test_gpu_contract(engine, check, monkeypatch):
     if engine.name == "simulated":
         monkeypatch.setattr("fcnkit.workflows.engine_checks.SOAK_FRAMES", 300)
         monkeypatch.setattr("fcnkit.runtime.engines.gpu.launcher.IDLE_FRAMES_BEFORE_EVICTION", 8)
     check(engine)
+
+
+def test_a_mask_made_on_the_host_has_no_device_mask(tiny):
+    with pytest.raises(InputError, match="no device_mask"):
+        Segmenter(tiny, "cpu")(noise((8, 8), 0)).device_mask  # noqa: B018
 
 
 def test_the_contract_can_fail(tiny, tmp_path):

@@ -16,8 +16,8 @@ from fcnkit.runtime import resizing
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.device import Gpu
+from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.tiles import spans
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import GPU_ENGINES, edited, fcnkit, skip_without
@@ -83,7 +83,7 @@ def sizes_run(segment, monkeypatch):
 
 def test_past_the_profile_or_the_limit_an_image_is_tiled(model, monkeypatch):
     segment = Segmenter(model, "cpu")
-    segment._engine.profile = Profile.of(max_size=(256, 320))
+    segment._engine.limits = Profile.of(max_size=(256, 320))
     assert sizes_run(segment, monkeypatch) <= 320
     monkeypatch.setattr(resizing, "WHOLE_PIXELS", 100_000)
     monkeypatch.setattr(resizing, "TILE", 256)

@@ -19,8 +19,8 @@ from fcnkit.runtime.engines.tensorrt import cache, library
 from fcnkit.runtime.engines.tensorrt import engine as trt_engine
 from fcnkit.runtime.engines.tensorrt.build import build_engine
 from fcnkit.runtime.engines.tensorrt.files import BuiltEngine
+from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.profile import Profile
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import change_constant, edited, fcnkit, nodes, skip_with_a_gpu
 

@@ -101,18 +101,6 @@ class ModelSpec:
         """Of the float output beside the mask."""
         return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]
 
-    def fits(self, engine: str) -> bool:
-        """TensorRT takes the `cpu` form of INT8 without an error, and gets it wrong."""
-        return self.precision != "int8" or engine in ("cpu", self.target)
-
-    def check_fits(self, engine: str) -> None:
-        if not self.fits(engine):
-            remedy = "--target trt" if engine == "trt" else "--precision fp16"
-            raise InputError(
-                f"this model is INT8 for {self.target}, which the {engine} engine cannot run; "
-                f"export it with {remedy}, or use the {self.target} engine"
-            )
-
     def to_dict(self) -> dict[str, Any]:
         return {"format": SPEC_FORMAT, **asdict(self)}
 

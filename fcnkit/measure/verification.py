@@ -58,13 +58,13 @@ def _cases(engine: Engine, probes: Probes, quick: bool) -> list[Case]:
     if engine.spec.fixed_size:
         return [like_probes]
     cases = [*CASES, MEDIUM] if quick else [like_probes, *CASES, MEDIUM, LARGE]
-    if engine.profile:
-        cases += [Case(1, engine.profile.min_size), Case(1, engine.profile.max_size)]
+    if engine.limits:
+        cases += [Case(1, engine.limits.min_size), Case(1, engine.limits.max_size)]
     return [case for case in dict.fromkeys(cases) if _takes(engine, case.size)]
 
 
 def _takes(engine: Engine, size: Size) -> bool:
-    return not engine.profile or engine.profile.takes(size)
+    return not engine.limits or engine.limits.takes(size)
 
 
 def answer_from(scores: Floats) -> Answer:

@@ -70,15 +70,13 @@ class Fitter:
 
     def _tile_for(self, size: Size) -> Size | None:
         """None if the image runs whole, or the engine must be left to refuse it."""
-        spec, profile = self._engine.spec, self._engine.profile
+        spec, limits = self._engine.spec, self._engine.limits
         if spec.fixed_size or (spec.margin is None and not self._tile):
             return None
         side = self._tile or max(size.padded())
         if not self._tile and size.height * size.width > WHOLE_PIXELS:
             side = max(TILE, 4 * self._margin)
-        tile = Size(
-            *(min(side, limit) for limit in (profile.max_size if profile else (side, side)))
-        )
+        tile = Size(*(min(side, limit) for limit in (limits.max_size if limits else (side, side))))
         cut = [longest for length, longest in zip(size, tile, strict=True) if length > longest]
         return tile if cut and min(cut) >= least_tile(self._margin) else None
 

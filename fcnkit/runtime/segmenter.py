@@ -17,11 +17,10 @@ from fcnkit.core.image_files import read_image
 from fcnkit.core.images import Pixels, as_rgb
 from fcnkit.core.sizes import Size, SizeLike, check_max_side
 from fcnkit.core.spec import CHANNEL_ORDERS, ModelSpec
-from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, EngineOptions, Run
+from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, EngineOptions, Run, SizeRange
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.arrays import is_on_gpu
 from fcnkit.runtime.frame_reader import LatestFrames
-from fcnkit.runtime.profile import Profile
 from fcnkit.runtime.resizing import Fitter
 from fcnkit.runtime.segmentation import Segmentation
 
@@ -61,10 +60,9 @@ class Segmenter:
         check_choice("channels", channels, CHANNEL_ORDERS)
         check_max_side(max_side)
         if not isinstance(model, Engine):
-            sizes = (min_size, opt_size, max_size)
-            profile = Profile.of(*sizes) if any(sizes) else None
+            sizes = SizeRange(min_size, opt_size, max_size)
             options = EngineOptions(
-                precision=precision, device=device, threads=threads, profile=profile
+                precision=precision, device=device, threads=threads, size_range=sizes
             )
             model = open_engine(model, engine, options)
         self._engine, self._channels = model, channels

@@ -25,9 +25,7 @@ from fcnkit.measure.latency import measure
 from fcnkit.measure.machine import describe_machine, peak_memory_mb
 from fcnkit.measure.verification import Case, mosaics
 from fcnkit.runtime.engines.base import EngineOptions
-from fcnkit.runtime.engines.choose import require_engine
-from fcnkit.runtime.engines.tensorrt.files import is_engine_file
-from fcnkit.runtime.profile import Profile
+from fcnkit.runtime.engines.choose import engine_named, engine_of_file
 from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
 
 USUAL_SIZE = Size(320, 480)
@@ -50,7 +48,7 @@ def bench(
         check_run_size(workload.batch, size)
     if not (model and is_checkpoint(model)):
         for name in set(engines) - {"auto"}:
-            require_engine(name, options.device)
+            engine_named(name).require(options.device)
     with tempfile.TemporaryDirectory() as scratch:
         path = model or _newest_model()
         label = str(path or "an untrained fcn8s")
@@ -68,16 +66,15 @@ def _time_model(
     batches = _batches(path, workload)
     if spec and (max_side := spec.max_side):
         log.info("bench never shrinks, though this model runs at a longer side of %d", max_side)
-    default_fits = workload.batch == 1 and all(map(Profile().takes, workload.sizes))
-    if not default_fits and not is_engine_file(path):
-        options = replace(options, profile=Profile.covering(list(workload.sizes), workload.batch))
+    options = replace(options, run_sizes=workload.sizes, run_batch=workload.batch)
 
     results = []
     for name in dict.fromkeys(engines):
         rows = _in_own_process(path, name, options, batches, workload.seconds)
         taken = rows[0]["engine"]
-        convertible = rows[0]["precision"] == "fp32" and not is_engine_file(path)
-        if taken in ("trt", "cuda") and options.precision is None and convertible:
+        convertible = rows[0]["precision"] == "fp32" and not engine_of_file(path)
+        has_fp16 = not is_checkpoint(path) and "fp16" in engine_named(taken).precisions
+        if has_fp16 and options.precision is None and convertible:
             half = replace(options, precision="fp16")
             rows += _in_own_process(path, taken, half, batches, workload.seconds)
         results += rows

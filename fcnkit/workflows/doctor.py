@@ -8,6 +8,7 @@ from typing import Any
 from fcnkit.core.errors import CheckFailedError, FcnkitError
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import ENGINES, open_engine
+from fcnkit.runtime.engines.gpu.engine import GpuEngine
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import CHECKS, GPU_CHECKS
 from fcnkit.workflows.tiny_model import tiny_model
@@ -43,8 +44,11 @@ def _diagnose(model: ModelFile, name: str, device: int) -> Diagnosis:
 
 
 def _run_checks(model: ModelFile, name: str, device: int, diagnosis: Diagnosis) -> None:
-    checks: tuple[Callable[[Any], None], ...] = CHECKS if name == "cpu" else (*CHECKS, *GPU_CHECKS)
-    for precision in ("fp32",) if name == "cpu" else ("fp32", "fp16"):
+    kind = ENGINES[name]
+    checks: list[Callable[[Any], None]] = [*CHECKS]
+    if issubclass(kind, GpuEngine):
+        checks += GPU_CHECKS
+    for precision in (each for each in kind.precisions if each != "int8"):  # which needs images
         for check in checks:
             title = f"{precision}: {check.__name__.replace('_', ' ')}"
             try:

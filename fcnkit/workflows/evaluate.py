@@ -6,14 +6,13 @@ from pathlib import Path
 from fcnkit.core.files import check_output
 from fcnkit.core.image_files import save_image
 from fcnkit.data.dataset import read_dataset
-from fcnkit.data.finding import find_layout
 from fcnkit.data.options import DataOptions
 from fcnkit.measure.accuracy import Accuracy, Scores
 from fcnkit.report.page import write_report
 from fcnkit.report.pictures import comparison_grid
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.workflows.open_model import open_model
+from fcnkit.workflows.open_model import open_model, read_spec
 
 GRID_ROWS = 8
 _PAGES, _PICTURES = (".html", ".htm"), (".png", ".jpg", ".jpeg")
@@ -30,11 +29,10 @@ def evaluate(
     report: Path | None = None,
 ) -> Accuracy:
     """`report` names an HTML page to write, or a picture: a grid of image, prediction and truth."""
-    images = [pair.image for pair in find_layout(data).splits.get(split_name, [])]
-    with Segmenter(open_model(model, engine, options, images)) as segment:
-        dataset = read_dataset(data, [split_name], segment.spec)
-        (split,) = dataset.splits.values()
-        log.info("%s", "\nnote: ".join([str(dataset), *dataset.notes]))
+    dataset = read_dataset(data, [split_name], read_spec(model))
+    (split,) = dataset.splits.values()
+    log.info("%s", "\nnote: ".join([str(dataset), *dataset.notes]))
+    with Segmenter(open_model(model, engine, options, split.sizes)) as segment:
         if report:
             check_output(
                 report, _PAGES + _PICTURES, *(path for pair in split.pairs for path in pair.files)

@@ -36,8 +36,7 @@ def _exported_facts(path: Path) -> dict[str, Any]:
     model = read_exported(path)
     shared = {"probes": len(model.probes.images), **model.spec.to_dict()}
     if not isinstance(model, ModelFile):
-        marks = model.fingerprint.to_dict()
-        return {"kind": "engine", "model": model.model_name, "fingerprint": marks, **shared}
+        return {**model.facts(), **shared}
     graph, head = model.onnx.graph, model.head
     ends = {
         end: {

@@ -11,7 +11,7 @@ from fcnkit.data.video import is_live, shown_name
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.workflows.open_model import open_model
+from fcnkit.workflows.open_model import open_model, sizes_of
 from fcnkit.workflows.predict_outputs import is_video, plan_outputs, recording_path
 from fcnkit.workflows.predict_video import predict_video
 
@@ -46,7 +46,7 @@ def predict(
     )
     videos = {str(path): outputs.pop(path)[0] for path in list(outputs) if is_video(path)}
     videos |= {source: recording_path(folder, number) for number, source in enumerate(live)}
-    opened = open_model(model, engine, options, list(outputs), max_side)
+    opened = open_model(model, engine, options, sizes_of(outputs), max_side)
     with opened, Segmenter(opened, max_side=max_side, tile=tile) as segment:
         done = Predictions(segment.engine)
         for image, result in _each_outcome(segment, list(outputs)):

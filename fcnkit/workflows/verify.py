@@ -8,7 +8,7 @@ import numpy as np
 from fcnkit.core.errors import InputError
 from fcnkit.core.image_files import read_image
 from fcnkit.core.images import Pixels, resize_image
-from fcnkit.core.sizes import MAX_PIXELS, Size
+from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.finding import photographs
 from fcnkit.importers.choose import open_source
@@ -18,7 +18,13 @@ from fcnkit.measure.verification import verify_engines
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
-from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
+from fcnkit.workflows.open_model import (
+    is_checkpoint,
+    open_model,
+    read_exported,
+    run_sizes,
+    sizes_of,
+)
 
 _COMPARED_FIELDS = (
     "classes", "palette", "mean", "std", "channels", "max_side", "label_ids", "value_range",
@@ -59,8 +65,8 @@ def verify(
     if images and not photos:
         raise InputError(f"{images} is not a folder with images in it; check the path")
     probes = read_exported(model).probes
-    options = replace(options, check_probes=False)
-    with open_model(model, engine, options, photos, max_side=MAX_PIXELS, whole=True) as running:
+    options = replace(options, check_probes=False, run_sizes=run_sizes(sizes_of(photos)))
+    with open_model(model, engine, options) as running:
         if reference:
             original = open_source(
                 reference, replace(stated or ImportOptions(), fallback=running.spec)

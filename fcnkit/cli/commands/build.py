@@ -23,14 +23,13 @@ def command(
 
     Example: fcnkit build fcn8s.onnx --engine trt --precision fp16 --opt-size 1080x1920
     """
-    from fcnkit.runtime.engines.base import EngineOptions
-    from fcnkit.runtime.profile import Profile
-    from fcnkit.workflows.build import build
+    from fcnkit.runtime.engines.base import EngineOptions, SizeRange
+    from fcnkit.runtime.engines.choose import engine_named
+    from fcnkit.runtime.model_file import ModelFile
 
-    bounds = (min_size, opt_size, max_size, max_batch)
-    profile = Profile.of(*bounds) if bounds != (None,) * 4 else None
-    settings = EngineOptions(precision=precision, device=device, profile=profile)
-    done = build(model, engine, output, settings)
+    sizes = SizeRange(min_size, opt_size, max_size, max_batch)
+    settings = EngineOptions(precision=precision, device=device, size_range=sizes)
+    done = engine_named(engine).build(ModelFile.load(model), output, settings)
     print(
         f"wrote {done.path} and {done.path}.json"
         if done.path

@@ -1,19 +1,20 @@
 """The contract that every engine keeps. tests/test_engines.py holds each of them to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from fcnkit.core.errors import CheckFailedError, InputError
+from fcnkit.core.errors import CheckFailedError, InputError, SetupError
 from fcnkit.core.images import Floats, Pixels, normalise, own_rgb, pad
-from fcnkit.core.sizes import Size, check_run_size
+from fcnkit.core.sizes import Size, SizeLike, check_run_size
 from fcnkit.core.spec import ModelSpec
+from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.profile import Profile
 
 if TYPE_CHECKING:
     from fcnkit.runtime.engines.gpu.arrays import DeviceArray
@@ -24,12 +25,56 @@ SIDE_BY_SIDE_PIXELS = 1 << 20  # larger images run one at a time: each needs its
 _Engine = TypeVar("_Engine", bound="Engine")
 
 
+class SizeRange(NamedTuple):
+    """The sizes that the user asks an engine to be built for. None leaves the choice to it."""
+
+    min_size: SizeLike | None = None
+    opt_size: SizeLike | None = None
+    max_size: SizeLike | None = None
+    max_batch: int | None = None
+
+
+ANY_SIZE = SizeRange()
+
+
+class SizeLimits(Protocol):
+    """The shapes that an open engine can run."""
+
+    @property
+    def min_size(self) -> Size: ...
+    @property
+    def max_size(self) -> Size: ...
+    @property
+    def max_batch(self) -> int: ...
+    def takes(self, size: Size) -> bool: ...
+    def check(self, batch: int, size: Size) -> None: ...
+
+
+class EngineFile(Protocol):
+    """A model in an engine's own file format."""
+
+    @property
+    def spec(self) -> ModelSpec: ...
+    @property
+    def probes(self) -> Probes: ...
+    def facts(self) -> dict[str, Any]: ...
+
+
+class Built(NamedTuple):
+    description: str
+    path: Path | None  # None: the engine has no file of its own
+    probed: bool  # False if there was no device to run it on
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     precision: str | None = None  # None: the model file's own
     device: int = 0
-    threads: int | None = None  # for `cpu`; None: the cores that this process may use
-    profile: Profile | None = None  # for `trt`; None: the default, or a built engine's own
+    threads: int | None = None  # on a CPU; None: the cores that this process may use
+    size_range: SizeRange = ANY_SIZE
+    # What is about to be run whole. An engine that is built for a range of sizes makes room for it.
+    run_sizes: Iterable[Size] = ()
+    run_batch: int = 1
     check_probes: bool = True  # a GPU engine must pass them before it is used
 
     def __post_init__(self) -> None:
@@ -88,11 +133,79 @@ class Engine(ABC):
     """Maps NxHxWx3 uint8 images of any size to NxHxW masks. Safe to share between threads."""
 
     name: ClassVar[str]
+    precisions: ClassVar[tuple[str, ...]] = ("fp32",)  # those that it computes in, highest first
+    int8_targets: ClassVar[tuple[str, ...]] = ()  # the forms of INT8 that it runs, best first
+    file_suffixes: ClassVar[tuple[str, ...]] = ()  # of its own files, if it builds any
     runs_in_flight = 1  # how many a stream should start before it waits for one
     spec: ModelSpec
     description: str  # the library, its version and the device
-    profile: Profile | None = None  # the shapes that it can run; None: any
+    limits: SizeLimits | None = None  # None: any shape
     _closed = False
+
+    @classmethod
+    def needs(cls, device: int) -> list[Callable[[], object]]:
+        """A call for each library or device that it needs, which raises SetupError without it."""
+        return []
+
+    @classmethod
+    def open(cls, model: ModelFile, options: EngineOptions) -> "Engine":
+        raise NotImplementedError
+
+    @classmethod
+    def read_file(cls, path: Path) -> EngineFile:
+        raise NotImplementedError
+
+    @classmethod
+    def open_file(cls, path: Path, options: EngineOptions) -> "Engine":
+        raise NotImplementedError
+
+    @classmethod
+    def build(cls, model: ModelFile, output: Path | None, options: EngineOptions) -> Built:
+        """Write the engine's own file. With none to write, check that it passes the probes."""
+        if output or options.size_range != ANY_SIZE:
+            raise InputError(
+                f"the {cls.name} engine has no file and no size range; drop those options"
+            )
+        cls.check_takes(model.spec)
+        cls.require(options.device)
+        with cls.open(model, replace(options, check_probes=False)) as engine:
+            if faults := engine.probe(model.probes).faults:
+                raise CheckFailedError(
+                    f"{model.name} fails its probes on {engine.description}: "
+                    f"{'; '.join(faults)}; export it again"
+                )
+            return Built(f"{engine.description}, {engine.spec.precision}", None, probed=True)
+
+    @classmethod
+    def require(cls, device: int = 0, *, quick: bool = False) -> None:
+        """Fail with one error that names all that the engine lacks here.
+
+        `quick` stops at the first, so that a machine with no GPU never imports a GPU library.
+        """
+        missing = []
+        for need in cls.needs(device):
+            try:
+                need()
+            except SetupError as error:
+                missing.append(str(error))
+                if quick:
+                    break
+        if missing:
+            raise SetupError(f"the {cls.name} engine cannot run: {'. Also, '.join(missing)}")
+
+    @classmethod
+    def takes(cls, spec: ModelSpec) -> bool:
+        """TensorRT accepts the `cpu` form of INT8 without an error, and gets it wrong."""
+        return spec.precision != "int8" or spec.target in cls.int8_targets
+
+    @classmethod
+    def check_takes(cls, spec: ModelSpec) -> None:
+        if not cls.takes(spec):
+            remedy = f"--target {cls.int8_targets[0]}" if cls.int8_targets else "--precision fp16"
+            raise InputError(
+                f"this model is INT8 for {spec.target}, which the {cls.name} engine cannot run; "
+                f"export it with {remedy}, or use the {spec.target} engine"
+            )
 
     def start(self, images: Pixels, *, bgr: bool = False, overlap: bool = False) -> Run:
         """Begin a batch. The caller may reuse `images` at once.
@@ -115,7 +228,7 @@ class Engine(ABC):
         )
 
     def masks(self, images: Pixels) -> Pixels:
-        """Run a batch of any length, in as many parts as the profile needs."""
+        """Run a batch of any length, in as many parts as the engine needs."""
         parts = [self.start(part).masks() for part in self._parts(images)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -154,9 +267,7 @@ class Engine(ABC):
         raise NotImplementedError
 
     def _parts(self, images: Pixels) -> list[Pixels]:
-        step = (
-            self.profile.max_batch if self.profile else 1 if self.spec.fixed_batch else len(images)
-        )
+        step = self.limits.max_batch if self.limits else 1 if self.spec.fixed_batch else len(images)
         return [images[first : first + step] for first in range(0, len(images), step)]
 
     def _check(self, shape: tuple[int, ...]) -> None:
@@ -167,8 +278,8 @@ class Engine(ABC):
             raise InputError(
                 f"the size is {size}, and this model runs only at {Size(*self.spec.fixed_size)}"
             )
-        if self.profile:
-            self.profile.check(batch, size)
+        if self.limits:
+            self.limits.check(batch, size)
 
     def _check_open(self) -> None:
         if self._closed:

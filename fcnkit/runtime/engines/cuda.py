@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import metadata
 from typing import Any
@@ -15,6 +16,7 @@ from fcnkit.runtime.engines.gpu.engine import GpuEngine
 from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER, gpu_graph
 from fcnkit.runtime.engines.gpu.launcher import Shapes
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
+from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import open_session, session_options, translated_errors
 
@@ -36,6 +38,15 @@ def cuda_library() -> Any:
 
 class CudaEngine(GpuEngine):
     name = "cuda"
+    precisions = ("fp32", "fp16")
+
+    @classmethod
+    def needs(cls, device: int) -> list[Callable[[], object]]:
+        return [partial(Gpu, device, "cuda"), cuda_library]
+
+    @classmethod
+    def open(cls, model: ModelFile, options: EngineOptions) -> "CudaEngine":
+        return cls(at_precision(model, options.precision), Gpu(options.device), options)
 
     def __init__(self, model: ModelFile, gpu: Gpu, options: EngineOptions) -> None:
         self.description = f"ONNX Runtime {cuda_library().__version__} on {gpu.name}"

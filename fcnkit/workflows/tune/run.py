@@ -22,7 +22,7 @@ from fcnkit.report.plots import Point, figures, plot_trade_off
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.train.prune import pruning_library
 from fcnkit.train.teaching.lessons import Lessons
-from fcnkit.workflows.open_model import with_room_for
+from fcnkit.workflows.open_model import run_sizes
 from fcnkit.workflows.tune.search import Search
 from fcnkit.workflows.tune.trials import Budget, Judge, Trial
 from fcnkit.workflows.tune.validation import judged_part
@@ -69,8 +69,8 @@ def tune(
     pictures = gather_unlabelled(unlabelled, dataset) if unlabelled else Unlabelled()
     if unlabelled:
         log.info("%s", pictures)
-    photos = [pair.image for pair in validation.pairs]
-    options = with_room_for(photos, options, engine, original.spec.max_side)
+    sizes = list(run_sizes(validation.sizes, original.spec.max_side))
+    options = replace(options, run_sizes=sizes)
 
     torch.manual_seed(0)
     judge = Judge(validation, budget)

@@ -18,7 +18,7 @@ from fcnkit.importers.module import ModuleSource
 from fcnkit.models import Checkpoint, Network
 from fcnkit.models.engine import best_device
 from fcnkit.runtime.engines.base import EngineOptions
-from fcnkit.runtime.engines.choose import open_engine
+from fcnkit.runtime.engines.choose import engine_named, open_engine
 from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.train.distil import BlendedCrops, distil
@@ -26,7 +26,6 @@ from fcnkit.train.prune import prune
 from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.workflows.tune.trials import Judge, Settings, Trial
 
-LOWER_PRECISIONS = {"cpu": ("int8",), "cuda": ("fp16",), "trt": ("fp16", "int8")}
 PRUNING_STAGES, PRUNING_STEP = 2, 0.25
 SIDE_STEP = 0.9
 WORTHWHILE = 0.95  # of the best latency so far; a smaller gain may be the machine's noise
@@ -112,7 +111,7 @@ class Search:
         if self._out_of_time():
             return False
         fitted, best_before = False, self.best
-        for precision in LOWER_PRECISIONS[self.engine]:
+        for precision in engine_named(self.engine).precisions[1:]:
             for settings, model in self._forms(converter, Settings(precision, pruned=pruned)):
                 if self._shrink(network, converter, model, settings):
                     fitted = True
@@ -128,7 +127,8 @@ class Search:
         if settings.precision == "fp16":
             yield settings, at_precision(converter.in_float(), "fp16")
             return
-        for count, model in converter.int8_forms(self._samples.calibration, self.engine):
+        target = engine_named(self.engine).int8_targets[0]
+        for count, model in converter.int8_forms(self._samples.calibration, target):
             yield replace(settings, float_layers=count), model
             # A pruned network that misses the budget does so for its pruning, not its rounding.
             if settings.pruned or self._out_of_time():

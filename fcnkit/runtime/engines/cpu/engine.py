@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
@@ -11,9 +12,18 @@ import numpy as np
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import ModelError
 from fcnkit.core.images import Floats, Pixels, own_rgb, pad
-from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, FinishedRun, Run, check_finite
+from fcnkit.core.spec import INT8_TARGETS
+from fcnkit.runtime.engines.base import (
+    SIDE_BY_SIDE_PIXELS,
+    Engine,
+    EngineOptions,
+    FinishedRun,
+    Run,
+    check_finite,
+)
 from fcnkit.runtime.engines.cpu.head import CpuHead
 from fcnkit.runtime.graph.edit import IMAGE, assemble
+from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import (
     LoadableGraph,
@@ -28,6 +38,16 @@ MAX_SIDE_BY_SIDE = 4  # one image to a core wastes no time on sharing out each l
 
 class CpuEngine(Engine):
     name = "cpu"
+    precisions = ("fp32", "int8")
+    int8_targets = INT8_TARGETS
+
+    @classmethod
+    def needs(cls, device: int) -> list[Callable[[], object]]:
+        return [onnxruntime]
+
+    @classmethod
+    def open(cls, model: ModelFile, options: EngineOptions) -> "CpuEngine":
+        return cls(at_precision(model, options.precision), options.threads)
 
     def __init__(
         self, model: ModelFile, threads: int | None = None, *, as_written: bool = False

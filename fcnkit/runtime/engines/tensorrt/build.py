@@ -15,11 +15,11 @@ from fcnkit.runtime.engines.gpu.graph import gpu_graph
 from fcnkit.runtime.engines.tensorrt.cache import read_entry, write_entry
 from fcnkit.runtime.engines.tensorrt.files import ANY_RTX_GPU, BuiltEngine, Fingerprint
 from fcnkit.runtime.engines.tensorrt.library import TensorRT
+from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.engines.tensorrt.progress import progress_monitor
 from fcnkit.runtime.graph.edit import IMAGE
 from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.profile import Profile
 
 log = logging.getLogger("fcnkit")
 
@@ -55,7 +55,6 @@ def build_engine(
     model: ModelFile, marks: Fingerprint, trt: TensorRT, gpu: Gpu | None
 ) -> BuiltEngine:
     """With no GPU, only TensorRT-RTX can do this."""
-    model.spec.check_fits("trt")
     model = at_precision(model, marks.precision)
     log.info("building %s in %s with %s", model.name, marks.precision, trt.version)
     with gpu.selected() if gpu else nullcontext():

@@ -1,6 +1,7 @@
 """The `trt` engine: TensorRT or TensorRT-RTX."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fcnkit.core.errors import FcnkitError, InputError, ModelError
-from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.core.errors import FcnkitError, InputError, ModelError, SetupError
+from fcnkit.core.files import check_output
+from fcnkit.runtime.engines.base import ANY_SIZE, Built, EngineOptions
 from fcnkit.runtime.engines.gpu.device import Gpu, Memory, Stream
 from fcnkit.runtime.engines.gpu.engine import GpuEngine
 from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER
@@ -22,25 +24,29 @@ from fcnkit.runtime.engines.tensorrt.build import (
 )
 from fcnkit.runtime.engines.tensorrt.cache import cache_engine, cached_engine
 from fcnkit.runtime.engines.tensorrt.files import BuiltEngine
-from fcnkit.runtime.engines.tensorrt.library import TensorRT
+from fcnkit.runtime.engines.tensorrt.library import TensorRT, find_tensorrt
+from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.parity import GATES, Parity
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.profile import Profile
 
 log = logging.getLogger("fcnkit")
 
 
 class TrtEngine(GpuEngine):
     name = "trt"
+    precisions = ("fp32", "fp16", "int8")
+    int8_targets = ("trt",)
+    file_suffixes = (".engine", ".plan", ".trt")
+    limits: Profile
 
     def __init__(
         self, built: BuiltEngine, trt: TensorRT, gpu: Gpu, check_probes: bool, profile: int = 0
     ) -> None:
         """`profile` numbers one of the engine's own profiles."""
         self.description = f"{trt.version} on {gpu.name}"
-        self.profile = profiles_of(built.fingerprint.profile, built.probes.size)[profile]
+        self.limits = profiles_of(built.fingerprint.profile, built.probes.size)[profile]
         self._open_bridge = partial(TrtEngine, built, trt, gpu, check_probes=False, profile=1)
         with gpu.selected():
             loaded = LoadedEngine(built.plan, profile, trt, gpu)
@@ -50,11 +56,14 @@ class TrtEngine(GpuEngine):
             self.require_probes(built.probes, built.model_name)
 
     @classmethod
-    def from_onnx(
-        cls, model: ModelFile, trt: TensorRT, gpu: Gpu, options: EngineOptions
-    ) -> "TrtEngine":
+    def needs(cls, device: int) -> list[Callable[[], object]]:
+        return [partial(Gpu, device, "trt"), find_tensorrt]
+
+    @classmethod
+    def open(cls, model: ModelFile, options: EngineOptions) -> "TrtEngine":
         """From the cache, or built now. Only an engine that passes its probes is cached."""
-        marks = fingerprint(model, options.precision, options.profile or Profile(), trt, gpu)
+        trt, gpu = find_tensorrt(), Gpu(options.device)
+        marks = fingerprint(model, options.precision, Profile.asked(options), trt, gpu)
         try:
             if built := cached_engine(marks):
                 return cls(built, trt, gpu, options.check_probes)
@@ -67,9 +76,37 @@ class TrtEngine(GpuEngine):
         return engine
 
     @classmethod
-    def from_file(
-        cls, built: BuiltEngine, path: Path, trt: TensorRT, gpu: Gpu, options: EngineOptions
-    ) -> "TrtEngine":
+    def build(cls, model: ModelFile, output: Path | None, options: EngineOptions) -> Built:
+        source, profile = Path(model.name), Profile.asked(options)
+        variant = (
+            "" if options.precision in (None, model.spec.precision) else f".{options.precision}"
+        )
+        path = output or source.with_name(f"{source.stem}{variant}.engine")
+        check_output(path, cls.file_suffixes, source)
+        trt = find_tensorrt()
+        cls.check_takes(model.spec)
+        try:
+            gpu = Gpu(options.device, extra="trt")
+        except SetupError:
+            if not trt.is_rtx:
+                raise
+            gpu = None
+        marks = fingerprint(model, options.precision, profile, trt, gpu)
+        built = build_engine(model, marks, trt, gpu)
+        if gpu:
+            cls(built, trt, gpu, check_probes=True).close()
+        built.save(path)
+        return Built(f"{marks.machine}; {marks.precision}, {marks.profile}", path, gpu is not None)
+
+    @classmethod
+    def read_file(cls, path: Path) -> BuiltEngine:
+        return BuiltEngine.load(path)
+
+    @classmethod
+    def open_file(cls, path: Path, options: EngineOptions) -> "TrtEngine":
+        built = BuiltEngine.load(path)
+        cls.require(options.device)
+        trt, gpu = find_tensorrt(), Gpu(options.device)
         marks = built.fingerprint
         here = replace(marks, **machine_marks(trt, gpu))  # type: ignore[arg-type]
         if not marks.runs_on(here):
@@ -78,7 +115,8 @@ class TrtEngine(GpuEngine):
                 f"rebuild it here: {built.rebuild_command(path)}"
             )
         if options.precision not in (None, marks.precision) or (
-            options.profile and options.profile.within(built.spec) != marks.profile
+            options.size_range != ANY_SIZE
+            and Profile.asked(options).within(built.spec) != marks.profile
         ):
             raise InputError(
                 f"{path} is already built, in {marks.precision} with {marks.profile}; "
@@ -90,11 +128,10 @@ class TrtEngine(GpuEngine):
             raise ModelError(f"{path}: {error}: {built.rebuild_command(path)}") from error
 
     def probe(self, probes: Probes) -> Parity:
-        assert self.profile
-        if self.profile.takes(probes.size):
+        if self.limits.takes(probes.size):
             return super().probe(probes)
         # The bridging profile answers the probes, then vouches for this one, whose kernels differ.
-        height, width = self.profile.opt_size
+        height, width = self.limits.opt_size
         tiled = np.pad(probes.images[:1], ((0, 0), (0, height), (0, width), (0, 0)), "wrap")
         with self._open_bridge() as bridge:
             parity, expected = bridge.probe(probes), bridge.masks(tiled[:, :height, :width])

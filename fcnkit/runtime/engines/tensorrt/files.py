@@ -10,12 +10,11 @@ from typing import Any
 from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.files import atomic_write, write_bytes
 from fcnkit.core.spec import ModelSpec, check_format
+from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.model_file import parse_json, read_model_bytes
 from fcnkit.runtime.probes import Probes
-from fcnkit.runtime.profile import Profile
 
 ENGINE_FORMAT = 1  # also covers the inputs and profiles that `build` gives an engine
-ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 ANY_RTX_GPU = "any RTX GPU"  # TensorRT-RTX builds for all of them when it sees none
 
 
@@ -47,6 +46,13 @@ class BuiltEngine:
     spec: ModelSpec
     probes: Probes
     model_name: str  # the ONNX file's name, without its folder
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "kind": "engine",
+            "model": self.model_name,
+            "fingerprint": self.fingerprint.to_dict(),
+        }
 
     def record(self) -> bytes:
         stored = {
@@ -103,7 +109,3 @@ class BuiltEngine:
 
 def record_path(engine: Path) -> Path:
     return engine.with_name(f"{engine.name}.json")
-
-
-def is_engine_file(path: Path) -> bool:
-    return path.suffix.lower() in ENGINE_SUFFIXES

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fcnkit.core.errors import InputError
 from fcnkit.core.sizes import GRID, Size, SizeLike
 from fcnkit.core.spec import ModelSpec
+from fcnkit.runtime.engines.base import ANY_SIZE, EngineOptions
 
 DEFAULT_MIN, DEFAULT_OPT, DEFAULT_MAX = Size(GRID, GRID), Size(736, 1280), Size(1920, 1920)
 MAX_BATCH = 256
@@ -41,6 +42,16 @@ class Profile:
         if not isinstance(max_batch, int) or not 1 <= max_batch <= MAX_BATCH:
             raise InputError(f"the largest batch is {max_batch!r}; it must be 1 to {MAX_BATCH}")
         return cls(low, best, high, max_batch)
+
+    @classmethod
+    def asked(cls, options: EngineOptions) -> "Profile":
+        """The user's range, or else the default with room for what is about to be run."""
+        if options.size_range != ANY_SIZE:
+            return cls.of(*options.size_range)
+        sizes = list(options.run_sizes)
+        if options.run_batch > 1:  # memory is reserved for the largest size times the batch
+            return cls.covering(sizes, options.run_batch)
+        return cls.of(max_size=Size(*map(max, zip(DEFAULT_MAX, *sizes, strict=True))))
 
     @classmethod
     def covering(cls, sizes: list[Size], max_batch: int = 1) -> "Profile":
