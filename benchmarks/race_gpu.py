@@ -25,8 +25,8 @@ from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.engine import GpuEngine, mask_shapes
 from fcnkit.runtime.engines.gpu.graph import gpu_graph
+from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.graph.edit import assemble
-from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 
 MODELS = (Architecture(model="fcn8s"), Architecture(model="fcn32s", upsample="learned"))

@@ -11,8 +11,8 @@ from fcnkit.measure.verification import compare
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.fp16.convert import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.graph import half, ranges
-from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.model_file import ModelFile
 from tests.helpers import change_constant, fcnkit, nodes, real_data
 

@@ -20,8 +20,8 @@ from fcnkit.runtime.engines.gpu.graph import gpu_graph
 from fcnkit.runtime.engines.tensorrt.build import build_engine, fingerprint
 from fcnkit.runtime.engines.tensorrt.library import find_tensorrt
 from fcnkit.runtime.engines.tensorrt.profile import Profile
+from fcnkit.runtime.fp16.convert import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.graph.edit import attributes
-from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
 from tests.helpers import enlivened, heavy, lively_checkpoint
 
 EVERY_RUN = (

@@ -21,8 +21,8 @@ from fcnkit.export.probes.random_search import search_probes
 from fcnkit.export.receptive_field import measure_margin
 from fcnkit.importers.source import Source
 from fcnkit.measure.verification import answer_from
+from fcnkit.runtime.fp16.ranges import measure_peaks, ranges_record
 from fcnkit.runtime.graph.edit import IMAGE
-from fcnkit.runtime.graph.ranges import measure_peaks, ranges_record
 from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
 from fcnkit.runtime.ort import open_session, session_options
 from fcnkit.runtime.probes import Probes

@@ -19,7 +19,7 @@ from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.source import Source
 from fcnkit.measure.verification import verify_engines
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
-from fcnkit.runtime.graph.half import at_precision, rounded_like_a_gpu
+from fcnkit.runtime.fp16.convert import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
 from fcnkit.runtime.ort import onnxruntime
 from fcnkit.runtime.parity import Parity

@@ -12,9 +12,9 @@ from fcnkit.core.spec import ModelSpec
 from fcnkit.export.passes.byte_input import take_bytes
 from fcnkit.export.passes.mask_output import give_mask
 from fcnkit.measure.verification import answer_from
+from fcnkit.runtime.fp16.ranges import float_tensors, ranges_record
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, Writer, assemble, empty_model, tensor_info
 from fcnkit.runtime.graph.head import write_resize
-from fcnkit.runtime.graph.ranges import float_tensors, ranges_record
 from fcnkit.runtime.model_file import PROBES_KEY, RANGES_KEY, ModelFile
 from fcnkit.runtime.probes import Probes
 

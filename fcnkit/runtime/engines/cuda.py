@@ -15,8 +15,8 @@ from fcnkit.runtime.engines.gpu.device import Gpu, Stream
 from fcnkit.runtime.engines.gpu.engine import GpuEngine
 from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER, gpu_graph
 from fcnkit.runtime.engines.gpu.launcher import Shapes
+from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
-from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import open_session, session_options, translated_errors
 

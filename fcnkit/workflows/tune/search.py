@@ -19,7 +19,7 @@ from fcnkit.models import Checkpoint, Network
 from fcnkit.models.engine import best_device
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import engine_named, open_engine
-from fcnkit.runtime.graph.half import at_precision
+from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.train.distil import BlendedCrops, distil
 from fcnkit.train.prune import prune

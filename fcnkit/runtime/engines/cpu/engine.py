@@ -22,8 +22,8 @@ from fcnkit.runtime.engines.base import (
     check_finite,
 )
 from fcnkit.runtime.engines.cpu.head import CpuHead
+from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.graph.edit import IMAGE, assemble
-from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import (
     LoadableGraph,

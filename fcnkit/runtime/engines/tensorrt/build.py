@@ -17,8 +17,8 @@ from fcnkit.runtime.engines.tensorrt.files import ANY_RTX_GPU, BuiltEngine, Fing
 from fcnkit.runtime.engines.tensorrt.library import TensorRT
 from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.engines.tensorrt.progress import progress_monitor
+from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.graph.edit import IMAGE
-from fcnkit.runtime.graph.half import at_precision
 from fcnkit.runtime.model_file import ModelFile
 
 log = logging.getLogger("fcnkit")

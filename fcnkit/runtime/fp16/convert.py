@@ -12,9 +12,9 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from fcnkit.core.errors import InputError, check_choice
 from fcnkit.core.spec import PRECISIONS
+from fcnkit.runtime.fp16.ranges import float_tensors, peaks
 from fcnkit.runtime.graph.edit import HALF_SUFFIX, MASK, Writer, assemble, nodes_between, rewired
 from fcnkit.runtime.graph.head import write_head
-from fcnkit.runtime.graph.ranges import float_tensors, peaks
 from fcnkit.runtime.model_file import RANGES_KEY, ModelFile
 
 HEADROOM = 16  # for real images, and partial sums, that go beyond what was measured
