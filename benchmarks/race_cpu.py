@@ -27,7 +27,7 @@ from fcnkit.data.split import Split
 from fcnkit.measure.latency import PAUSE_SECONDS, race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture, Checkpoint
-from fcnkit.train.arithmetic import fastest_dtype
+from fcnkit.train.step import fastest_dtype
 
 USUAL, HD = Size(320, 480), Size(1080, 1920)
 CALIBRATION_IMAGES, PHOTOS, STREAM_FRAMES, VAL_BLOCK = 32, 4, 8, 16

@@ -18,7 +18,7 @@ from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.latency import race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture
-from fcnkit.models.fcn import ARCHITECTURES
+from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
 
 PHOTO_COUNT = 12

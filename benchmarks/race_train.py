@@ -23,10 +23,11 @@ from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.split import Split
 from fcnkit.measure.latency import race
 from fcnkit.models import FCN, Architecture, Checkpoint
-from fcnkit.train.arithmetic import fastest_dtype
-from fcnkit.train.distributed import Team
+from fcnkit.train.distributed import World
+from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import CROP, Recipe
+from fcnkit.train.step import fastest_dtype
 
 IMAGES, CPU = 24, torch.device("cpu")
 TRAIN_AND_PEAK = """
@@ -79,7 +80,7 @@ def race_loops(split: Split) -> None:
         calls[f"plain loop{name}"] = partial(plain_epoch, own, optimiser, loader, layout)
     for name, pretrained in (("fcnkit", True), ("fcnkit, every layer learning", False)):
         checkpoint = Checkpoint(copy.deepcopy(model), split.spec)
-        trainer = Trainer(checkpoint, split, Recipe(pretrained=pretrained), Team(CPU))
+        trainer = Trainer(checkpoint, TrainingSet(split), Recipe(pretrained=pretrained), World(CPU))
         calls[name] = partial(trainer.run_epoch, 1)
     times = race(calls, rounds=2, turn_seconds=0, warm_up=0)
     fastest = min(each.p50_ms for name, each in times.items() if "plain" in name)

@@ -14,8 +14,8 @@ from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
 from tests import their_networks as theirs
 from tests.helpers import CHECKOUT, fcnkit, write_video
+from tests.test_distillation import tiny_teacher
 from tests.test_import import from_jetson, made, save_onnx
-from tests.test_teaching import tiny_teacher
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 # A later option outranks an earlier one.
@@ -35,7 +35,10 @@ def workplace(tmp_path, monkeypatch, demo_checkpoint):
     """Every file that the manual names."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fcnkit.train.run._Run._collapse", lambda *_: None)
-    monkeypatch.setattr("fcnkit.train.run.DEFAULT_TEACHER", str(tiny_teacher(tmp_path / "teacher")))
+    monkeypatch.setattr(
+        "fcnkit.train.distillation.pseudo_labels.DEFAULT_TEACHER",
+        str(tiny_teacher(tmp_path / "teacher")),
+    )
     draw_shapes(Path("my-export"), {"train": 8, "val": 3}, Size(64, 96))
     draw_shapes(Path("more"), {"frame": 8}, Size(64, 96), seed=1)
     for name in ("photos", "frames"):

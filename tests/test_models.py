@@ -12,7 +12,7 @@ from fcnkit.export.convert import Converter
 from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.verification import CASES, compare, mosaics
 from fcnkit.models import FCN, Architecture
-from fcnkit.models.fcn import ARCHITECTURES
+from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
@@ -62,10 +62,13 @@ def test_tensorrt_builds_both_precisions(forms):
     trt, sizes = find_tensorrt(), {}
     for model, precision in ((forms[1], "fp32"), (forms[1], "fp16"), (forms[2], "fp32")):
         marks = fingerprint(model, precision, Profile(), trt, None)
-        sizes[precision] = len(build_engine(model, marks, trt, None).plan)
+        sizes["raw" if model.spec.raw else precision] = len(
+            build_engine(model, marks, trt, None).plan
+        )
     weights = sum(each.numel() for each in forms[0].model.parameters())
     # In so small an engine as MobileNetV3's, the kernels take a real share.
     kernels = 4e6 if forms[0].model.architecture.backbone == "mobilenetv3" else 0
+    assert min(sizes["fp32"], sizes["raw"]) > 3.8 * weights
     assert 1.9 * weights < sizes["fp16"] < 0.6 * sizes["fp32"] + kernels
 
 

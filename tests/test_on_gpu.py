@@ -14,7 +14,7 @@ from fcnkit.export.convert import Converter
 from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.verification import CASES, MEDIUM, compare, mosaics
 from fcnkit.models import Checkpoint
-from fcnkit.models.fcn import ARCHITECTURES
+from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine

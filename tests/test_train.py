@@ -22,7 +22,8 @@ from fcnkit.models.weights import weights_hash
 from fcnkit.train import objective, resume
 from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Crops, Visit
-from fcnkit.train.distributed import Team
+from fcnkit.train.distributed import World
+from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.winograd import winograd_convolutions
@@ -37,7 +38,7 @@ from tests.helpers import (
 )
 
 QUICK = ["--epochs", 1, "--crop", "64x64", "--batch-size", 4]
-ALONE = Team(torch.device("cpu"))
+ALONE = World(torch.device("cpu"))
 
 
 @pytest.fixture
@@ -70,7 +71,9 @@ def test_image_and_mask_stay_together_through_every_augmentation(shapes):
         white = Image.fromarray((np.asarray(Image.open(path)) > 0) * np.uint8(255))
         white.save(shapes / f"JPEGImages/{path.stem}.jpg", "PNG")
     split = training_split(shapes)
-    batches = Batches(split, split.spec, Recipe(crop=Size(64, 64), batch_size=4), ALONE)
+    batches = Batches(
+        TrainingSet(split), split.spec, Recipe(crop=Size(64, 64), batch_size=4), ALONE
+    )
     for epoch in range(4):
         assert [len(batch.crops) for batch in batches.epoch(epoch)] == [3, 3]
         for crops, labels, _ in batches.epoch(epoch):
@@ -79,7 +82,7 @@ def test_image_and_mask_stay_together_through_every_augmentation(shapes):
 
 def test_a_small_image_is_padded_with_void(shapes):
     split = training_split(shapes)
-    crops, labels, _ = Crops(split, split.spec, Recipe(augment=False))[Visit(0, 0)]
+    crops, labels, _ = Crops(TrainingSet(split), split.spec, Recipe(augment=False))[Visit(0, 0)]
     assert crops.shape == (1, 96, 96, 3)
     assert (labels != 255).sum() == 70 * 90
 
@@ -90,7 +93,7 @@ def test_crops_seek_out_a_rare_class(tmp_path):
     for name in ("a.png", "a_mask.png"):
         Image.fromarray(labels).save(tmp_path / name)
     split = training_split(tmp_path)
-    crops = Crops(split, split.spec, Recipe(crop=Size(64, 64)))
+    crops = Crops(TrainingSet(split), split.spec, Recipe(crop=Size(64, 64)))
     found = torch.cat([crops[Visit(0, seed)].labels for seed in range(8)])
     assert (found == 1).any(dim=(1, 2)).float().mean() > 0.3
 
@@ -118,7 +121,8 @@ def test_the_lattices_loss_averages_to_the_full_size_loss(upsample, monkeypatch)
     offsets = iter(torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]))
     monkeypatch.setattr(torch, "randint", lambda *_: next(offsets))
     losses = [
-        objective.Objective(model, None, overlap=False)(inputs, labels, None)[0] for _ in range(4)
+        objective.Objective(model, objective.Teacher(), dice=False)(inputs, labels, None)[0]
+        for _ in range(4)
     ]
     assert torch.isclose(
         sum(losses) / 4, torch.nn.functional.cross_entropy(model(inputs), labels.long())
@@ -170,14 +174,15 @@ def test_a_diverging_run_saves_nothing(shapes, tmp_path):
     assert not (tmp_path / "m.pt").exists()
 
 
-def test_a_long_run_draws_its_backbone_back_and_resumes_while_settling(shapes, monkeypatch):
+def test_a_long_run_interpolates_its_backbone_and_resumes_in_head_fine_tuning(shapes, monkeypatch):
     skip_with_a_gpu()
     monkeypatch.setattr("fcnkit.train.recipe.SAFE_PASSES", 0)
     monkeypatch.setattr("fcnkit.train.recipe.SAFE_STEPS", 0.5)
     (shapes / "class_names.txt").unlink()
     split, recipe = training_split(shapes, classes="5"), Recipe(epochs=2, crop=Size(64, 64))
     whole, resumed = (
-        Trainer(lively_checkpoint(Architecture()), split, recipe, ALONE) for _ in range(2)
+        Trainer(lively_checkpoint(Architecture()), TrainingSet(split), recipe, ALONE)
+        for _ in range(2)
     )
     weights = [whole.result.backbone.layer4[0].conv1.weight.clone()]
     for number in range(1, whole.epochs + 1):

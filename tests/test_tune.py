@@ -1,6 +1,7 @@
 import copy
 import itertools
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,21 +21,22 @@ from fcnkit.measure.accuracy import Scores
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint
 from fcnkit.models.engine import TorchEngine
-from fcnkit.train import distil
 from fcnkit.train.batches import Batches
-from fcnkit.train.distributed import Team
+from fcnkit.train.distillation import recovery
+from fcnkit.train.distillation.teachers import UnprunedTeacher
+from fcnkit.train.distributed import World
+from fcnkit.train.examples import TrainingSet
 from fcnkit.train.prune import prune
 from fcnkit.train.recipe import Recipe
-from fcnkit.train.teaching.lessons import Lessons
-from fcnkit.workflows.tune import search, validation
+from fcnkit.workflows.tune import search, trials, validation
 from fcnkit.workflows.tune.trials import Budget
 from tests.helpers import fcnkit, heavy, lively_checkpoint, training_split
 
 
 @pytest.fixture
 def small_crops(monkeypatch):
-    monkeypatch.setattr(distil, "BATCH_SIZE", 4)
-    monkeypatch.setattr(distil, "LARGEST_CROP", Size(64, 96))
+    monkeypatch.setattr(recovery, "BATCH_SIZE", 4)
+    monkeypatch.setattr(recovery, "LARGEST_CROP", Size(64, 96))
     monkeypatch.setattr(search, "PRUNING_BATCHES", 8)
 
 
@@ -101,24 +103,24 @@ def test_pruning_a_redundant_channel_changes_nothing():
 def test_distilling_brings_the_student_nearer(source, small_crops, monkeypatch):
     teacher, split = Checkpoint.load(source[0]), training_split(source[1])
     torch.manual_seed(0)
-    crops = distil.BlendedCrops(split, teacher.spec, torch.device("cpu"))
+    crops = recovery.BlendedCrops(TrainingSet(split), teacher.spec, torch.device("cpu"))
     student, (unseen, _) = copy.deepcopy(teacher.model), next(crops)
     prune(student, 0.25, [next(crops)[0] for _ in range(4)])
-    mismatch = distil._Mismatch(teacher.model)
-    before = mismatch(*student.backbone_and_scores(unseen), unseen)
-    monkeypatch.setattr(distil, "monotonic", itertools.count().__next__)  # a step is a second
-    distil.distil(student, teacher.model, crops, seconds=60)
-    assert mismatch(*student.backbone_and_scores(unseen), unseen) < 0.8 * before
+    mismatch = UnprunedTeacher(teacher.model)
+    before = mismatch(unseen, None, *student.backbone_and_scores(unseen))
+    monkeypatch.setattr(recovery, "monotonic", itertools.count().__next__)  # a step is a second
+    recovery.distil(student, teacher.model, crops, seconds=60)
+    assert mismatch(unseen, None, *student.backbone_and_scores(unseen)) < 0.8 * before
 
 
 def test_distilling_learns_from_the_masks_what_the_teacher_misses(source, small_crops, monkeypatch):
     teacher, split = Checkpoint.load(source[0]), training_split(source[1])
     torch.manual_seed(0)
-    crops = distil.BlendedCrops(split, teacher.spec, torch.device("cpu"))
+    crops = recovery.BlendedCrops(TrainingSet(split), teacher.spec, torch.device("cpu"))
     teacher.model.score[-1].bias.data[1] -= 4
     student = copy.deepcopy(teacher.model)
-    monkeypatch.setattr(distil, "monotonic", itertools.count().__next__)
-    distil.distil(student, teacher.model, crops, seconds=30)
+    monkeypatch.setattr(recovery, "monotonic", itertools.count().__next__)
+    recovery.distil(student, teacher.model, crops, seconds=30)
     before, after = (
         Scores.over(
             Segmenter(TorchEngine(each, teacher.spec)), split.part(slice(24))
@@ -133,11 +135,11 @@ def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, 
     void_crops = []
 
     def distil_briefly(student, teacher, crops, _):
-        distil.distil(student, teacher, crops, 2)
+        recovery.distil(student, teacher, crops, 2)
         void_crops.extend(bool((mask == 255).all()) for _ in range(25) for mask in next(crops)[1])
 
     monkeypatch.setattr(search, "distil", distil_briefly)
-    monkeypatch.setattr(distil, "FAINT_BLEND", 1)  # so that only unlabelled crops are void
+    monkeypatch.setattr(recovery, "FAINT_BLEND", 1)  # so that only unlabelled crops are void
     # Latency decides nothing here: each trial that fits replaces the last.
     monkeypatch.setattr(search, "WORTHWHILE", np.inf)
     draw_shapes(tmp_path / "more", {"frame": 30}, Size(128, 192), seed=7)
@@ -153,6 +155,25 @@ def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, 
     assert report["trials"][0]["miou"] - chosen["miou"] <= 0.1
     assert fcnkit("verify", model, "--reference", weights, "--json").json["passed"]
     assert Image.open(plot).width > 500
+
+
+def test_tune_picks_the_fastest_model_that_fits(source, monkeypatch):
+    """The clock is scripted, so that the fastest fit is neither the last nor the smallest tried."""
+    evaluate, milliseconds = trials.Evaluator.evaluate, iter([10, 9, 4, 6, 1])
+
+    def timed(self, engine, settings):
+        trial = evaluate(self, engine, settings)
+        time = next(milliseconds, 8)
+        self.trials[-1] = replace(trial, milliseconds=time, fits=time != 1)
+        return self.trials[-1]
+
+    monkeypatch.setattr(trials.Evaluator, "evaluate", timed)
+    monkeypatch.setattr(search, "PRUNING_STAGES", 0)
+    report = fcnkit("tune", *source, "--engine", "cpu", "--json").json
+    assert [each["milliseconds"] for each in report["trials"][:5]] == [10, 9, 4, 6, 1]
+    assert report["chosen"] == report["trials"][2]
+    spec = Segmenter(report["files"][0], "cpu").spec
+    assert (spec.precision, spec.max_side) == ("int8", report["chosen"]["settings"]["max_side"])
 
 
 def test_with_nothing_faster_it_writes_the_plain_export(source, tmp_path):
@@ -180,10 +201,10 @@ def test_small_images_are_distilled_in_small_crops_and_unlabelled_ones_in_their_
     dataset = read_dataset(DataOptions(shapes), ["train", "val"])
     draw_shapes(tmp_path / "more", {"frame": 60}, Size(70, 90), seed=7)
     paths = sorted((tmp_path / "more/JPEGImages").iterdir())
-    lessons = Lessons(dataset.splits["train"], Unlabelled(paths, [Size(70, 90)] * 60))
-    inputs, _ = next(distil.BlendedCrops(lessons, dataset.spec, torch.device("cpu")))
+    examples = TrainingSet(dataset.splits["train"], Unlabelled(paths, [Size(70, 90)] * 60))
+    inputs, _ = next(recovery.BlendedCrops(examples, dataset.spec, torch.device("cpu")))
     assert inputs.shape[2:] == (96, 96)
-    batches = Batches(lessons, dataset.spec, Recipe(batch_size=1), Team(torch.device("cpu")))
+    batches = Batches(examples, dataset.spec, Recipe(batch_size=1), World(torch.device("cpu")))
     void = [bool((batch.labels == 255).all()) for batch in batches.epoch(1)]
     assert np.mean(void) == pytest.approx(2 / 3, abs=0.02)
 
@@ -203,7 +224,7 @@ def test_losing_a_stray_class_hides_no_loss():
     assert Drop.between(before, after).miou == pytest.approx(0.1)
 
 
-def test_the_judge_sees_no_copy_of_train_and_every_class(tmp_path, monkeypatch, caplog):
+def test_the_validation_sample_has_no_copy_of_train_and_every_class(tmp_path, monkeypatch, caplog):
     def splits():
         return read_dataset(DataOptions(tmp_path), ["val", "train"]).splits.values()
 
@@ -216,9 +237,9 @@ def test_the_judge_sees_no_copy_of_train_and_every_class(tmp_path, monkeypatch, 
         mask.save(path)
     monkeypatch.setattr(validation, "MAX_IMAGES", 3)
     monkeypatch.setattr(validation.log, "handlers", [caplog.handler])
-    part = validation.judged_part(*splits())
+    part = validation.validation_sample(*splits())
     assert [pair.image.stem[-1] for pair in part.pairs] == ["1", "2", "3", "5"]
     assert f"does not show {part.spec.classes[2]}," in caplog.text
     val, training = splits()
-    assert len(validation.judged_part(val.part(slice(1)), training)) == 1
+    assert len(validation.validation_sample(val.part(slice(1)), training)) == 1
     assert "most of val looks like train" in caplog.text

@@ -17,8 +17,8 @@ from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import OutputForm
 from fcnkit.importers.state_dict import Tensors, state_dict_in
 from fcnkit.models.checkpoint import Checkpoint, is_ours
-from fcnkit.models.fcn import TORCHVISION_MODEL, Architecture, Network
 from fcnkit.models.foreign import build_network
+from fcnkit.models.network import TORCHVISION_MODEL, Architecture, Network
 from fcnkit.models.weights import load_weights, read_tensors
 
 _CAFFE = Normalisation(

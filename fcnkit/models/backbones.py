@@ -112,9 +112,9 @@ class MobileNetV3(_Chain):
             *path, kind = layer.split(".")
             block = [int(part) for part in path if part.isdigit()]
             order = self._TIMM_ORDER[1::-1] if block == [0, 0] else self._TIMM_ORDER
-            return block, order.index(kind) if kind in order else int(
-                kind[-1:] in "23" and kind[-1]
-            )
+            if kind in order:
+                return block, order.index(kind)
+            return block, {"bn2": 2, "bn3": 3}.get(kind, 0)
 
         theirs = sorted({name.rpartition(".")[0] for name in tensors}, key=place)
         names: dict[str, str] = {}

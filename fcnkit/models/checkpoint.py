@@ -12,8 +12,9 @@ from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.files import PathLike, set_aside
 from fcnkit.core.sizes import GRID
 from fcnkit.core.spec import ModelSpec, check_format
-from fcnkit.models.fcn import FCN, Architecture, Network
+from fcnkit.models.catalogue import check_backbone
 from fcnkit.models.foreign import build_network
+from fcnkit.models.network import Architecture, Network, TrainableNetwork
 from fcnkit.models.weights import load_weights, read_tensors, write_tensors
 
 CHECKPOINT_FORMAT = 1
@@ -26,8 +27,8 @@ class Checkpoint:
     notes: Sequence[str] = ()  # for another program's file: what it was taken for
 
     @property
-    def fcn(self) -> FCN:
-        assert isinstance(self.model, FCN), "only fcnkit's own networks are trained"
+    def trainable(self) -> TrainableNetwork:
+        assert isinstance(self.model, TrainableNetwork), "only fcnkit's own networks are trained"
         return self.model
 
     @classmethod
@@ -43,6 +44,7 @@ class Checkpoint:
         spec = ModelSpec.from_dict(stored.get("spec"), path)
         try:
             architecture = Architecture(**stored["architecture"])
+            check_backbone(architecture)
         except (KeyError, TypeError, InputError) as error:
             raise ModelError(
                 f"{path} describes a network that this release lacks ({error}); upgrade fcnkit"
@@ -100,7 +102,7 @@ def _narrow(model: Network, tensors: Any, path: PathLike) -> None:
                 model.set_submodule(name, nn.BatchNorm2d(len(tensors[f"{name}.weight"])))
         with torch.no_grad():
             features, _ = model.eval().backbone_and_scores(torch.zeros(1, 3, GRID, GRID))
-        if isinstance(model, FCN):
+        if isinstance(model, TrainableNetwork):
             model.backbone.channels = {stride: each.shape[1] for stride, each in features.items()}
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ModelError(

@@ -1,80 +1,19 @@
 """The fully convolutional network of Long, Shelhamer and Darrell (2015)."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from fcnkit.core.errors import check_choice
 from fcnkit.models.backbones import BACKBONES, Features
+from fcnkit.models.network import SKIP_STRIDES, Architecture, ParameterGroups, TrainableNetwork
+from fcnkit.models.weights import load_imagenet_weights
 
-SKIP_STRIDES = {"fcn32s": (), "fcn16s": (16,), "fcn8s": (16, 8)}
-# Other people's networks, which `foreign.py` builds. The paper's have so many skips.
-TORCHVISION_MODEL = "torchvision-fcn"
-PAPER_MODELS = {"paper-fcn32s": 0, "paper-fcn16s": 1, "paper-fcn8s": 2, "paper-fcn8s-at-once": 2}
-UPSAMPLINGS = ("bilinear", "learned")
+FINE_TUNING_RATE = 1 / 30  # of the learning rate, for layers that start out useful
 
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    model: str = "fcn8s"
-    backbone: str = "resnet18"
-    upsample: str = "bilinear"
-    upsample_bias: bool = False  # on a learned last upsampling, as the d2l tutorial has it
-    pruned: bool = False  # layers are then as wide as the checkpoint's tensors say
-
-    def __post_init__(self) -> None:
-        if self.model not in (TORCHVISION_MODEL, *PAPER_MODELS):
-            check_choice("the model", self.model, SKIP_STRIDES)
-        check_choice("the backbone", self.backbone, BACKBONES)
-        check_choice("the upsampling", self.upsample, UPSAMPLINGS)
-
-    @property
-    def stride(self) -> int:
-        """Of the finest scores, in a network that fcnkit trains."""
-        check_choice("the model", self.model, SKIP_STRIDES)
-        return min(SKIP_STRIDES[self.model], default=32)
-
-    def __str__(self) -> str:
-        return f"{self.model}-{self.backbone}-{self.upsample}"
-
-
-# Every head on the two classic backbones, and the default one on the rest.
-ARCHITECTURES = [
-    Architecture(model=model, backbone=backbone, upsample=upsample)
-    for backbone in BACKBONES
-    for model in SKIP_STRIDES
-    for upsample in UPSAMPLINGS
-    if backbone in ("resnet18", "vgg16")
-    or ((model, upsample) == ("fcn8s", "bilinear") and backbone != "resnet101")
-]
-
-
-class Network(nn.Module):
-    """Normalised NCHW images, sides a multiple of 32, to class scores of the same size."""
-
-    upsample: nn.Module
-
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.architecture = architecture
-
-    @property
-    def score_layers(self) -> list[nn.Conv2d]:
-        raise NotImplementedError
-
-    def forward(self, image: Tensor) -> Tensor:
-        return self.upsampled(self.backbone_and_scores(image)[1], image)
-
-    def upsampled(self, scores: Tensor, image: Tensor) -> Tensor:
-        return self.upsample(scores)
-
-    def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
-        """The backbone's features, and the scores before their last upsampling."""
-        raise NotImplementedError
-
-
-class FCN(Network):
+class FCN(TrainableNetwork):
     def __init__(self, architecture: Architecture, class_count: int) -> None:
         super().__init__(architecture)
         self.skip_strides = SKIP_STRIDES[architecture.model]
@@ -85,7 +24,7 @@ class FCN(Network):
         widen = [nn.Conv2d(channels[32], hidden, 1), nn.ReLU(inplace=True)] if hidden else []
         self.score = nn.Sequential(*widen, nn.Conv2d(hidden or channels[32], class_count, 1))
         self.skips = nn.ModuleList(
-            _silent_score_layer(channels[stride], class_count) for stride in self.skip_strides
+            _zero_score_layer(channels[stride], class_count) for stride in self.skip_strides
         )
         self.doublings = nn.ModuleList(
             _upsampling(class_count, 2, learned) for _ in self.skip_strides
@@ -105,8 +44,55 @@ class FCN(Network):
             scores = double(scores) + skip(features[stride])
         return features, scores
 
+    def load_pretrained(self, file: Path | None, *, as_student: bool) -> None:
+        name = self.architecture.backbone
+        load_imagenet_weights(self.backbone, name, file, as_student=as_student)
 
-def _silent_score_layer(channels: int, class_count: int) -> nn.Conv2d:
+    @torch.no_grad()
+    def take_over(self, earlier: "FCN", labels: Mapping[int, int]) -> None:
+        new, old = (torch.tensor(list(ids), dtype=torch.long) for ids in (labels, labels.values()))
+        self.backbone = earlier.backbone
+        self.score = nn.Sequential(*list(earlier.score)[:-1], self.score[-1])
+        # Pruning may have narrowed what the score layers read.
+        widths = [earlier.score_layers[0].in_channels]
+        widths += [self.backbone.channels[stride] for stride in self.skip_strides]
+        for layer, width in zip(self.score_layers, widths, strict=True):
+            layer.in_channels = width
+            layer.weight = nn.Parameter(torch.zeros(layer.out_channels, width, 1, 1))
+        for ours, theirs in zip(self.score_layers, earlier.score_layers, strict=False):
+            for weight, its in zip(ours.parameters(), theirs.parameters(), strict=True):
+                weight[new] = its[old]
+        upsamplers = ([each.upsample, *each.doublings] for each in (self, earlier))
+        learned = nn.ConvTranspose2d
+        for one, other in zip(*upsamplers, strict=False):
+            if (
+                isinstance(one, learned)
+                and isinstance(other, learned)
+                and one.stride == other.stride
+            ):
+                one.weight[new[:, None], new] = other.weight[old[:, None], old]
+                if one.bias is not None and other.bias is not None:
+                    one.bias[new] = other.bias[old]
+
+    def parameter_groups(self, *, pretrained: bool, half_rate_stride: int) -> ParameterGroups:
+        """AdamW moves every weight by about the rate, so a layer with thousands of inputs, or one
+        that starts as ImageNet's or as the bilinear kernel, needs a lower one."""
+        has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in self.modules())
+        slow = []
+        if pretrained and half_rate_stride:
+            slow = list(self.backbone.up_to(half_rate_stride).parameters())
+        others = [each for each in self.backbone.parameters() if each not in set(slow)]
+        rate = FINE_TUNING_RATE * self.backbone.rate_factor()
+        score_rate = min(512 / self.backbone.channels[32], 1 if has_batch_norm else 0.1)
+        return [
+            (slow, rate / 2),
+            (others, 1 / 3 if has_batch_norm and not pretrained else rate),
+            ([*self.doublings.parameters(), *self.upsample.parameters()], FINE_TUNING_RATE),
+            ([*self.score.parameters(), *self.skips.parameters()], score_rate),
+        ]
+
+
+def _zero_score_layer(channels: int, class_count: int) -> nn.Conv2d:
     """Starts at zero, so that a skip adds detail as it learns and no noise before."""
     layer = nn.Conv2d(channels, class_count, 1)
     for parameter in layer.parameters():

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fcnkit.models.backbones import Features, ResNet
-from fcnkit.models.fcn import FCN, PAPER_MODELS, TORCHVISION_MODEL, Architecture, Network
+from fcnkit.models.catalogue import new_network
+from fcnkit.models.network import PAPER_MODELS, TORCHVISION_MODEL, Architecture, Network
 
 
 class TorchvisionFCN(Network):
@@ -87,4 +88,6 @@ def _cropped(scores: Tensor, offset: int, like: Tensor) -> Tensor:
 def build_network(architecture: Architecture, class_count: int) -> Network:
     if architecture.model == TORCHVISION_MODEL:
         return TorchvisionFCN(architecture, class_count)
-    return (PaperFCN if architecture.model in PAPER_MODELS else FCN)(architecture, class_count)
+    return (PaperFCN if architecture.model in PAPER_MODELS else new_network)(
+        architecture, class_count
+    )

@@ -16,22 +16,18 @@ from fcnkit.core.images import Pixels, own_rgb
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOID
-from fcnkit.data.split import Split
+from fcnkit.train.examples import TrainingSet
 from fcnkit.train.recipe import Recipe
-from fcnkit.train.teaching.lessons import Lessons
 
 SEEKING = 0.5  # the share of crops that are placed on a class, the rarer the likelier
 MAX_CROPS_A_VISIT = 8
-
-HINT_STRIDE = 8
-
-Examples = Split | Lessons
+TARGET_STRIDE = 8
 
 
 class Batch(NamedTuple):
     crops: Tensor  # NxHxWx3 RGB bytes
     labels: Tensor  # NxHxW
-    hints: Tensor  # a teacher's features and a plane that is 0 on padding, NxCxhxw; else C is 0
+    teacher_targets: Tensor  # NxCxhxw at TARGET_STRIDE; the last plane is 0 on padding
 
 
 class Visit(NamedTuple):
@@ -57,7 +53,7 @@ def _crops_a_visit(sizes: Sequence[Size], area: float, crop: Size) -> int:
 class Crops(Dataset[Batch]):
     """Maps a visit to its crops. A small image is padded with void."""
 
-    def __init__(self, split: Examples, spec: ModelSpec, recipe: Recipe) -> None:
+    def __init__(self, split: TrainingSet, spec: ModelSpec, recipe: Recipe) -> None:
         self._split, self._max_side, self._recipe = split, spec.max_side, recipe
         self._crop = recipe.crop_for(split.sizes, spec.max_side)
         self._grey = torch.tensor([round(255 * mean) for mean in spec.mean], dtype=torch.uint8)
@@ -74,16 +70,14 @@ class Crops(Dataset[Batch]):
     def __getitem__(self, visit: Visit) -> Batch:
         split, random = self._split, np.random.default_rng(visit.seed)
         image, labels = split[visit.image]
-        features = None
-        if isinstance(split, Lessons) and split.probe:
-            features = split.features(visit.image)
+        targets = split.teacher_targets(visit.image)
         windows = [
             self._window(labels, self._appeal[visit.image], random) for _ in range(self.count)
         ]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(visit.seed)
             parts = [
-                (*self._cut(image, labels, each), self._hints(features, labels.shape, each))
+                (*self._cut(image, labels, each), self._cut_targets(targets, labels.shape, each))
                 for each in windows
             ]
         return Batch(*map(torch.stack, map(list, zip(*parts, strict=True))))
@@ -91,7 +85,7 @@ class Crops(Dataset[Batch]):
     def _window(self, labels: Pixels, appeal: np.ndarray, random: np.random.Generator) -> _Window:
         size, augment = np.array(labels.shape), self._recipe.augment
         scale = max(Size(*labels.shape).shrunk(self._max_side)) / size.max()
-        scale *= math.exp(random.uniform(*np.log(self._recipe.scales))) if augment else 1
+        scale *= math.exp(random.uniform(*np.log(self._recipe.preset.scales))) if augment else 1
         extent = np.minimum(np.round(np.divide(self._crop, scale)), size).astype(int)
         corner = random.integers(size - extent + 1)
         if augment and appeal.any() and random.random() < SEEKING:
@@ -120,14 +114,12 @@ class Crops(Dataset[Batch]):
         crop[window.target], mask[window.target] = pixels.permute(1, 2, 0), piece
         return crop, mask
 
-    def _hints(self, features: Tensor | None, size: Sequence[int], window: _Window) -> Tensor:
-        cells = [side // HINT_STRIDE for side in self._crop]
-        if features is None:
-            return torch.zeros(0, *cells)
+    def _cut_targets(self, targets: Tensor, size: Sequence[int], window: _Window) -> Tensor:
+        cells = [side // TARGET_STRIDE for side in self._crop]
         axes: list[Tensor] = []
         inside = []
         for count, side, source, target in zip(cells, size, *window[:2], strict=True):
-            along = ((torch.arange(count) + 0.5) * HINT_STRIDE - target.start) / (
+            along = ((torch.arange(count) + 0.5) * TARGET_STRIDE - target.start) / (
                 target.stop - target.start
             )
             inside.append((along >= 0) & (along < 1))
@@ -135,7 +127,7 @@ class Crops(Dataset[Batch]):
             axes.append(2 * (source.start + along * (source.stop - source.start)) / side - 1)
         grid = torch.stack(torch.meshgrid(*axes[::-1], indexing="xy"), dim=-1)[None]
         sampled = functional.grid_sample(
-            features[None], grid, padding_mode="border", align_corners=False
+            targets[None], grid, padding_mode="border", align_corners=False
         )
         return torch.cat([sampled[0], torch.outer(*inside)[None]])
 

@@ -14,14 +14,14 @@ from fcnkit.models.engine import best_device
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     device: torch.device
     rank: int = 0
     size: int = 1
     local_size: int = 1  # on this machine
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """One process alone writes files and reports."""
         return self.rank == 0
 
@@ -32,7 +32,7 @@ class Team:
             distributed.all_gather_object(values, value)
         return values
 
-    def from_leader(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """So that other machines need not see the first one's files."""
         values = [value]
         if self.size > 1:
@@ -41,9 +41,9 @@ class Team:
 
 
 @contextmanager
-def join_team() -> Iterator[Team]:
+def join_world() -> Iterator[World]:
     if not (distributed.is_available() and distributed.is_torchelastic_launched()):
-        yield Team(best_device())
+        yield World(best_device())
         return
     device = best_device(int(os.environ["LOCAL_RANK"]))
     if device.type == "cuda":
@@ -53,6 +53,6 @@ def join_team() -> Iterator[Team]:
         logging.getLogger("fcnkit").setLevel(logging.ERROR)
     try:
         local_size = int(os.environ["LOCAL_WORLD_SIZE"])
-        yield Team(device, distributed.get_rank(), distributed.get_world_size(), local_size)
+        yield World(device, distributed.get_rank(), distributed.get_world_size(), local_size)
     finally:
         distributed.destroy_process_group()

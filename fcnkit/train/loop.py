@@ -8,24 +8,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import tqdm
 
 from fcnkit.core.confusion import Confusion
 from fcnkit.core.errors import CheckFailedError
-from fcnkit.models import FCN, Checkpoint
+from fcnkit.models import Checkpoint, TrainableNetwork
 from fcnkit.models.reference import standardise
-from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
 from fcnkit.train.batches import Batches
-from fcnkit.train.crops import Batch, Examples
-from fcnkit.train.distributed import Team
-from fcnkit.train.objective import Objective
+from fcnkit.train.crops import Batch
+from fcnkit.train.distributed import World
+from fcnkit.train.examples import TrainingSet
+from fcnkit.train.objective import Objective, Teacher
 from fcnkit.train.recipe import Recipe
-from fcnkit.train.teaching.lessons import Lessons
-from fcnkit.train.teaching.mimic import Mimic
+from fcnkit.train.step import Step
 
 AVERAGED_SHARE = 0.1  # the weights' moving average looks back over about so much of the run
+TEACHER_RATE = 2 / 3  # of the learning rate, for a teacher's own layers
 
 
 class DivergedError(CheckFailedError):
@@ -46,63 +45,74 @@ class Epoch:
 class Trainer:
     """Trains the checkpoint's model in place, an epoch at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, split: Examples, recipe: Recipe, team: Team) -> None:
-        self._model, self._spec = checkpoint.fcn, checkpoint.spec
-        self._recipe, self._team = recipe, team
-        probe = split.probe if isinstance(split, Lessons) else None
-        mimic = Mimic(self._model, probe) if probe else None
-        self._objective = Objective(self._model, mimic, overlap=not recipe.is_classic)
-        self._objective.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if recipe.is_gentle:
-            self._model.backbone.up_to(recipe.fixed_stride).requires_grad_(False)
-        self._batches = Batches(split, self._spec, recipe, team)
-        self._main_epochs = recipe.epochs_for(self._batches.crop_count * team.size)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        examples: TrainingSet,
+        recipe: Recipe,
+        world: World,
+        teacher: Teacher | None = None,
+    ) -> None:
+        self._model, self._spec = checkpoint.trainable, checkpoint.spec
+        self._recipe, self._world = recipe, world
+        self._objective = Objective(self._model, teacher or Teacher(), dice=not recipe.is_classic)
+        self._objective.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if recipe.freezes_early_layers:
+            self._model.freeze_up_to(recipe.preset.frozen_stride)
+        self._batches = Batches(examples, self._spec, recipe, world)
+        self._main_epochs = recipe.epochs_for(self._batches.crop_count * world.size)
         self.steps = steps = self._main_epochs * len(self._batches)
         self._kept_share = recipe.kept_share(self._main_epochs * self._batches.coverage, steps)
-        settling = recipe.settling_epochs if self._kept_share < 1 else 0
-        self.epochs = self._main_epochs + settling
-        self._start = copy.deepcopy(self._model.backbone) if settling else None
+        head_epochs = recipe.preset.head_epochs if self._kept_share < 1 else 0
+        self.epochs = self._main_epochs + head_epochs
+        self._start = copy.deepcopy(self._model.backbone) if head_epochs else None
+        groups = self._model.parameter_groups(
+            pretrained=recipe.pretrained, half_rate_stride=recipe.preset.half_rate_stride
+        )
+        groups.append((list(self._objective.teacher.parameters()), TEACHER_RATE))
         self._optimiser, self._schedule = recipe.optimiser(
-            self._model, mimic, steps, settling * len(self._batches)
+            groups, steps, head_epochs * len(self._batches)
         )
         memory = 1 if recipe.is_classic else max(AVERAGED_SHARE * steps, 1)
         self._average = AveragedModel(
             self._model, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / memory), use_buffers=True
         )
-        half = fastest_dtype(team.device) == torch.float16
-        self._scaler = torch.amp.GradScaler(team.device.type, enabled=half)
-        self._share_objective()
+        self._step = Step(self._objective, self._optimiser)
+        if world.size > 1:
+            self._step.distribute()
 
     @property
-    def result(self) -> FCN:
+    def result(self) -> TrainableNetwork:
         """The averaged weights so far, in eval mode."""
-        assert isinstance(self._average.module, FCN)
+        assert isinstance(self._average.module, TrainableNetwork)
         return self._average.module.eval()
 
     def run_epoch(self, number: int) -> Epoch:
-        team, began = self._team, time.perf_counter()
+        world, began = self._world, time.perf_counter()
         if number > self._main_epochs and self._start:
-            self._begin_settling(self._start, is_first=number == self._main_epochs + 1)
-        torch.manual_seed(hash((self._recipe.seed, number, team.rank)) % 2**63)
-        self._model.train(not self._recipe.is_gentle)  # or BatchNorm keeps its statistics
+            self._begin_head_fine_tuning(self._start, is_first=number == self._main_epochs + 1)
+        torch.manual_seed(hash((self._recipe.seed, number, world.rank)) % 2**63)
+        self._model.train(
+            not self._recipe.freezes_early_layers
+        )  # or BatchNorm keeps its statistics
         confusion, total_loss = Confusion(len(self._spec.classes)), 0.0
         bar = tqdm(
             self._batches.epoch(number), f"epoch {number}/{self.epochs}", len(self._batches),
-            leave=False, disable=None if team.leads else True,
+            leave=False, disable=None if world.is_main else True,
         )  # fmt: skip
         for step, batch in enumerate(bar, start=1):
-            total_loss += self._step(batch, confusion)
+            total_loss += self._learn(batch, confusion)
             bar.set_postfix_str(f"loss {total_loss / step:.3f}, mIoU {confusion.miou:.1%}")
-            if not math.isfinite(total_loss) and team.size == 1:
+            if not math.isfinite(total_loss) and world.size == 1:
                 break
-        losses, confusions = zip(*team.gather((total_loss, confusion)), strict=True)
-        loss, confusion = sum(losses) / team.size / len(self._batches), Confusion.of(confusions)
+        losses, confusions = zip(*world.gather((total_loss, confusion)), strict=True)
+        loss, confusion = (sum(losses) / world.size / len(self._batches), Confusion.of(confusions))
         if not math.isfinite(loss):
             raise DivergedError(
                 f"the loss became {loss} in epoch {number}, so no model was saved; "
                 "the likely cause is too high a learning rate: lower --lr"
             )
-        rate = self._batches.crop_count * team.size / (time.perf_counter() - began)
+        rate = self._batches.crop_count * world.size / (time.perf_counter() - began)
         return Epoch(number, loss, confusion.pixel_accuracy, confusion.miou, rate)
 
     def state(self) -> dict[str, Any]:
@@ -112,12 +122,8 @@ class Trainer:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
 
-    def _share_objective(self) -> None:
-        is_team = self._team.size > 1
-        self._shared = DistributedDataParallel(self._objective) if is_team else self._objective
-
-    def _begin_settling(self, start: nn.Module, is_first: bool) -> None:
-        """Draw the averaged backbone back towards its start, and train only the head from there."""
+    def _begin_head_fine_tuning(self, start: nn.Module, is_first: bool) -> None:
+        """Interpolate the averaged backbone with its start, and freeze it."""
         if is_first:
             self._model.load_state_dict(self.result.state_dict())
             for weight, first in zip(
@@ -126,25 +132,21 @@ class Trainer:
                 weight.detach().lerp_(first.detach(), 1 - self._kept_share)
         self._model.backbone.requires_grad_(False)
         self._average.multi_avg_fn, self._start = get_ema_multi_avg_fn(0), None
-        self._objective.stop_mimicking()
-        self._objective.lean_to_rare_classes(self._batches.rarity)
-        self._share_objective()
+        self._objective.stop_distilling()
+        self._objective.weight_rare_classes(self._batches.rarity)
+        if self._world.size > 1:
+            self._step.distribute()
 
     def _parts(self) -> dict[str, Any]:
         return {
             "model": self._objective, "average": self._average, "optimiser": self._optimiser,
-            "schedule": self._schedule, "scaler": self._scaler,
+            "schedule": self._schedule, "scaler": self._step.scaler,
         }  # fmt: skip
 
-    def _step(self, batch: Batch, confusion: Confusion) -> float:
-        crops, labels, hints = (part.to(self._team.device) for part in batch)
-        self._optimiser.zero_grad()
+    def _learn(self, batch: Batch, confusion: Confusion) -> float:
+        crops, labels, targets = (part.to(self._world.device) for part in batch)
         inputs = standardise(crops.permute(0, 3, 1, 2), self._spec)
-        with fastest_arithmetic(self._model):
-            loss, labels, best = self._shared(inputs, labels, hints)
-        self._scaler.scale(loss).backward()
-        self._scaler.step(self._optimiser)
-        self._scaler.update()
+        loss, labels, best = self._step(inputs, labels, targets)
         self._schedule.step()
         self._average.update_parameters(self._model)
         confusion.add(labels.cpu().numpy(), best.cpu().numpy())

@@ -1,4 +1,4 @@
-"""What training minimises: cross-entropy, and a term that weighs every class alike."""
+"""What training minimises: cross-entropy, and Dice, which weighs every class alike."""
 
 import numpy as np
 import torch
@@ -7,37 +7,44 @@ from torch.nn import functional
 
 from fcnkit.core.voc import VOID
 from fcnkit.models import Network
+from fcnkit.models.backbones import Features
 
 SCORES_A_CROP = 1 << 18  # at most; full-size scores would cost a fifth of a step on a CPU
-# Leaning to rare classes helps them: IoU is highest with a threshold under one half.
-RARITY_POWER, MAX_CLASS_WEIGHT = 0.3, 2.0
-TEMPERATURE = 2.0
+# Extra weight helps rare classes: IoU is highest with a threshold under one half.
+RARITY_POWER = 0.3
+MAX_CLASS_WEIGHT = 2.0
+
+
+class Teacher(nn.Module):
+    """One extra loss, from a batch's inputs or its `teacher_targets`. This one adds nothing."""
+
+    def forward(
+        self, inputs: Tensor, targets: Tensor, features: Features, scores: Tensor
+    ) -> Tensor:
+        """`features` and `scores` are the student's, as `backbone_and_scores` gives them."""
+        return torch.zeros(())
 
 
 class Objective(nn.Module):
-    """The loss on a lattice of pixels at a random offset, so that all count in the long run.
+    """The loss on a lattice of pixels at a random offset, so that all count in the long run."""
 
-    `mimic` adds a loss of its own, from the features, the coarse scores and the hints.
-    """
-
-    def __init__(self, model: Network, mimic: nn.Module | None, *, overlap: bool) -> None:
+    def __init__(self, model: Network, teacher: Teacher, *, dice: bool) -> None:
         super().__init__()
-        self.model, self.mimic, self._overlap = model, mimic, overlap
+        self.model, self.teacher, self._dice = model, teacher, dice
         self._class_weights: Tensor | None = None
-        self._mimicking = True
+        self._extra_loss = teacher.forward
 
-    def stop_mimicking(self) -> None:
-        """The mimic stays a part, so that a resumed run finds the same ones."""
-        self._mimicking = False
-        if self.mimic:
-            self.mimic.requires_grad_(False)
+    def stop_distilling(self) -> None:
+        """The teacher stays a submodule, so that a resumed run finds the same tensors."""
+        self.teacher.requires_grad_(False)
+        self._extra_loss = Teacher().forward
 
-    def lean_to_rare_classes(self, rarity: np.ndarray) -> None:
+    def weight_rare_classes(self, rarity: np.ndarray) -> None:
         weights = np.minimum((rarity / rarity.min()) ** RARITY_POWER, MAX_CLASS_WEIGHT)
         self._class_weights = torch.tensor(weights).to(next(self.parameters()))
 
     def forward(
-        self, inputs: Tensor, labels: Tensor, hints: Tensor
+        self, inputs: Tensor, labels: Tensor, teacher_targets: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, and the lattice's labels and best classes."""
         features, coarse = self.model.backbone_and_scores(inputs)
@@ -46,7 +53,7 @@ class Objective(nn.Module):
             step *= 2
         top, left = torch.randint(step, (2,)).tolist()
         rows, columns = slice(top, None, step), slice(left, None, step)
-        scores = self._upsampled(coarse, inputs, rows, columns)
+        scores = self.model.upsampled_at(coarse, inputs, rows, columns)
         with torch.autocast(inputs.device.type, enabled=False):
             scores, labels = scores.float().flatten(0, 2), labels[:, rows, columns].flatten()
             logs, known = scores.log_softmax(1), labels != VOID
@@ -54,31 +61,10 @@ class Objective(nn.Module):
                 logs, labels.long(), self._class_weights, ignore_index=VOID, reduction="sum"
             )
             loss = loss / known.sum().clamp(min=1)  # 0, not NaN, for a batch that is all void
-            if self._overlap:
+            if self._dice:
                 loss = loss + _dice_loss(logs.exp()[known], labels[known].long())
-        if self.mimic and self._mimicking:
-            loss = loss + self.mimic(features, coarse, hints)
+        loss = loss + self._extra_loss(inputs, teacher_targets, features, coarse)
         return loss, labels, scores.detach().max(dim=1).indices.to(torch.uint8)
-
-    def _upsampled(self, coarse: Tensor, inputs: Tensor, rows: slice, columns: slice) -> Tensor:
-        """The full-size scores at those rows and columns, with the classes last."""
-        upsample = getattr(self.model, "upsample", None)
-        if not isinstance(upsample, nn.Upsample):
-            return self.model.upsampled(coarse, inputs)[:, :, rows, columns].permute(0, 2, 3, 1)
-        down, across = (
-            functional.interpolate(
-                torch.eye(side, device=coarse.device)[None], None, upsample.scale_factor, "linear"
-            )[0]
-            for side in coarse.shape[2:]
-        )
-        wide = torch.einsum("nchw,wx->nhxc", coarse, across[:, columns])
-        return torch.einsum("nhxc,hy->nyxc", wide, down[:, rows])
-
-
-def divergence(scores: Tensor, wanted: Tensor) -> Tensor:
-    """From a teacher's soft labels, at each place of two NCHW tensors of scores."""
-    given, soft = ((each.float() / TEMPERATURE).log_softmax(1) for each in (scores, wanted))
-    return TEMPERATURE**2 * functional.kl_div(given, soft, reduction="none", log_target=True).sum(1)
 
 
 def _dice_loss(probabilities: Tensor, labels: Tensor) -> Tensor:

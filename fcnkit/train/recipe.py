@@ -3,31 +3,43 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import torch
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from fcnkit.core.errors import InputError, check_choice
 from fcnkit.core.sizes import GRID, Size
-from fcnkit.models import FCN
+from fcnkit.models.network import ParameterGroups
 
 # Learning rate and weight decay, where the user gives none.
 OPTIMIZERS = {"adamw": (3e-3, 0.01), "sgd": (0.01, 0.001)}
-GENTLE_RATE = 1 / 30  # of the learning rate, for layers that start out useful
 WARM_UP = 0.15  # of all steps
-SAFE_PASSES, SAFE_STEPS = 5, 400  # a run within either keeps all that its backbone learned
+# A run that is within either limit keeps all that its backbone learned.
+SAFE_PASSES = 5
+SAFE_STEPS = 400
 CROP = Size(320, 320)
-# The default epochs are SCHEDULE / crops in an epoch ** 0.68, so more data gets more steps in all.
-SCHEDULE, TAUGHT_SCHEDULE, MIN_EPOCHS, MAX_EPOCHS = 1100, 2800, 12, 100
+MIN_EPOCHS = 12
+MAX_EPOCHS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """The settings that have no option, or that an option overrides."""
+
+    batch_size: int = 8
+    length: int = 1100  # epochs are this / crops in an epoch ** 0.68: more data, more steps in all
+    scales: tuple[float, float] = (0.6, 1.5)
+    copy_paste: bool = True
+    frozen_stride: int = 4  # a pretrained backbone is frozen up to this stride
+    half_rate_stride: int = 0  # and learns at half the rate up to this one
+    head_epochs: int = 3  # of head fine-tuning, once the backbone is interpolated with its start
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     epochs: int | None = None  # None: as the size of the data suggests
-    batch_size: int | None = None  # None: 8, or 16 with a teacher
+    batch_size: int | None = None  # None: the preset's
     crop: Size | None = None  # None: CROP, or less for small images
     optimizer: str = "adamw"
     learning_rate: float | None = None
@@ -35,15 +47,10 @@ class Recipe:
     augment: bool = True
     pretrained: bool = True
     seed: int = 0
-    unlabelled: Path | None = None  # a folder of images, or a video
-    teacher: str | None = None  # a DINOv2 model's name on the hub, or its folder
+    preset: Preset = Preset()
 
     def __post_init__(self) -> None:
         check_choice("the optimizer", self.optimizer, OPTIMIZERS)
-        if self.unlabelled and self.is_classic:
-            raise InputError("--unlabelled needs the default optimizer; drop --optimizer sgd")
-        if self.teacher and not self.unlabelled:
-            raise InputError("--teacher labels the images of --unlabelled; add that, or drop it")
         if self.crop and (self.crop != self.crop.padded() or max(self.crop) == GRID):
             raise InputError(
                 f"the crop is {self.crop.spelled_out()}; its sides must be multiples of {GRID}, "
@@ -60,44 +67,25 @@ class Recipe:
         return self.optimizer == "sgd"
 
     @property
-    def is_gentle(self) -> bool:
-        """Whether to keep the early layers, and BatchNorm's statistics, as they came."""
+    def freezes_early_layers(self) -> bool:
+        """BatchNorm's statistics are then frozen too."""
         return self.pretrained and not self.is_classic
 
     @property
     def crops_a_step(self) -> int:
-        return self.batch_size or (16 if self.unlabelled else 8)
-
-    @property
-    def fixed_stride(self) -> int:
-        """A gentle run leaves the layers up to this stride as ImageNet taught them."""
-        return 8 if self.unlabelled else 4
-
-    @property
-    def scales(self) -> tuple[float, float]:
-        return (0.75, 1.33) if self.unlabelled else (0.6, 1.5)
-
-    @property
-    def pastes(self) -> bool:
-        """Not with a teacher, whose features describe each object in its own scene."""
-        return self.augment and not self.unlabelled
-
-    @property
-    def settling_epochs(self) -> int:
-        """In which the head alone adapts to a backbone that has been drawn back."""
-        return 1 if self.unlabelled else 3
+        return self.batch_size or self.preset.batch_size
 
     def epochs_for(self, crops_an_epoch: int) -> int:
-        fitting = round((TAUGHT_SCHEDULE if self.unlabelled else SCHEDULE) / crops_an_epoch**0.68)
+        fitting = round(self.preset.length / crops_an_epoch**0.68)
         return self.epochs or min(max(fitting, MIN_EPOCHS), MAX_EPOCHS)
 
     def kept_share(self, passes: float, steps: int) -> float:
         """How much of its change the backbone keeps at the end. A long run on few images learns
-        them by heart, and weights part of the way back from there do better on new ones.
+        them by heart, and weights interpolated with the pretrained ones do better on new images.
 
         `passes` is how often the run sees each pixel.
         """
-        if not self.is_gentle:
+        if not self.freezes_early_layers:
             return 1
         return min(math.sqrt(max(SAFE_PASSES / passes, SAFE_STEPS / steps)), 1)
 
@@ -107,32 +95,16 @@ class Recipe:
         return self.crop or fitting
 
     def optimiser(
-        self, model: FCN, mimic: torch.nn.Module | None, steps: int, settling_steps: int
+        self, groups: ParameterGroups, steps: int, head_steps: int
     ) -> tuple[Optimizer, LRScheduler]:
         """SGD at one constant rate, as tutorials have it, or AdamW with warm-up and decay."""
         rate, decay = OPTIMIZERS[self.optimizer]
         rate = rate if self.learning_rate is None else self.learning_rate
         decay = decay if self.weight_decay is None else self.weight_decay
         if self.is_classic:
-            sgd = SGD(model.parameters(), lr=rate, weight_decay=decay)
+            sgd = SGD([each for group, _ in groups for each in group], lr=rate, weight_decay=decay)
             return sgd, LambdaLR(sgd, lambda _: 1.0)
 
-        # AdamW moves every weight by about the rate, so a layer with thousands of inputs, or one
-        # that starts as ImageNet's or as the bilinear kernel, needs a lower one.
-        has_batch_norm = any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.modules())
-        from_scratch = not self.pretrained and has_batch_norm
-        upsamplers = [*model.doublings.parameters(), *model.upsample.parameters()]
-        scorers = [*model.score.parameters(), *model.skips.parameters()]
-        slower = list(model.backbone.up_to(16).parameters()) if mimic and self.is_gentle else []
-        others = [each for each in model.backbone.parameters() if each not in set(slower)]
-        gentle = GENTLE_RATE * model.backbone.rate_factor()
-        groups = [
-            (slower, gentle / 2),
-            (others, 1 / 3 if from_scratch else gentle),
-            (list(mimic.parameters()) if mimic else [], 2 / 3),
-            (upsamplers, GENTLE_RATE),
-            (scorers, min(512 / model.backbone.channels[32], 1 if has_batch_norm else 0.1)),
-        ]
         adamw = AdamW(
             [{"params": group, "lr": rate * part} for group, part in groups if group],
             weight_decay=decay,
@@ -142,7 +114,7 @@ class Recipe:
         def share(step: int) -> float:
             if step < steps:
                 return one_cycle((step + 0.5) / steps)
-            return one_cycle(min((step - steps + 0.5) / max(settling_steps, 1), 1))
+            return one_cycle(min((step - steps + 0.5) / max(head_steps, 1), 1))
 
         return adamw, LambdaLR(adamw, share)
 

@@ -22,16 +22,18 @@ from fcnkit.models import Checkpoint
 from fcnkit.models.engine import TorchEngine
 from fcnkit.report.page import write_report
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.train.arithmetic import fastest_dtype
-from fcnkit.train.distributed import Team, join_team
+from fcnkit.train.distillation.pseudo_labels import STUDENT, Distillation, pseudo_label
+from fcnkit.train.distillation.teachers import CachedTeacher
+from fcnkit.train.distributed import World, join_world
+from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import DivergedError, Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.resume import Progress, check_can_start, resume_path, stored_progress
 from fcnkit.train.start import Start
-from fcnkit.train.teaching.features import DEFAULT_TEACHER
-from fcnkit.train.teaching.lessons import Lessons, prepare_lessons
+from fcnkit.train.step import fastest_dtype
 
-VALIDATIONS, EPOCHS_A_VALIDATION = 4, 6  # at most so many in a run, at least so far apart
+VALIDATIONS = 4  # in a run, at most
+EPOCHS_A_VALIDATION = 6  # at least
 MAX_IMAGES_FROM_TRAIN = 16  # for the report, where there is no val
 MIN_STEPS_TO_LEARN = 100
 
@@ -54,21 +56,26 @@ def train(
     *,
     max_side: int | None = None,
     resume: bool = False,
+    distillation: Distillation | None = None,
 ) -> Trained | None:
     """Under torchrun, each process calls this, and all but the first get None."""
     check_max_side(max_side)
+    if distillation and recipe.is_classic:
+        raise InputError("--unlabelled needs the default optimizer; drop --optimizer sgd")
     earlier = start.earlier(recipe.pretrained)
     architecture = start.architecture(earlier)
     output = output or Path(f"{architecture.model}.pt")
     check_output(output, (".pt", ".pth"), *filter(None, (start.weights, start.init)))
-    with join_team() as team:
-        if team.leads:
+    with join_world() as world:
+        if world.is_main:
             check_can_start(output, resume)
         dataset = read_dataset(data, ("train", "val"))
         spec = _announce(dataset, architecture.stride, max_side)
         torch.manual_seed(recipe.seed)
-        checkpoint = start.checkpoint(spec, earlier, recipe)
-        run = _Run(checkpoint, dataset, recipe, team, output)
+        checkpoint = start.checkpoint(
+            spec, earlier, pretrained=recipe.pretrained, as_student=bool(distillation)
+        )
+        run = _Run(checkpoint, dataset, recipe, world, output, distillation)
         if resume:
             run.resume()
         try:
@@ -104,50 +111,52 @@ def _announce(dataset: Dataset, stride: int, max_side: int | None) -> ModelSpec:
     return replace(spec, max_side=max_side, trained_side=max(sides))
 
 
-def _lessons(student: Checkpoint, dataset: Dataset, recipe: Recipe, team: Team) -> Lessons | None:
-    if not recipe.unlabelled:
-        return None
-    teacher = recipe.teacher or DEFAULT_TEACHER
-    return prepare_lessons(dataset, recipe.unlabelled, teacher, student, team)
-
-
 class _Run:
     def __init__(
-        self, checkpoint: Checkpoint, dataset: Dataset, recipe: Recipe, team: Team, output: Path
+        self,
+        checkpoint: Checkpoint,
+        dataset: Dataset,
+        recipe: Recipe,
+        world: World,
+        output: Path,
+        distillation: Distillation | None,
     ) -> None:
-        self._spec, self._team, self._output = checkpoint.spec, team, output
-        self._live_log = output.with_suffix(
-            ".running.jsonl"
-        )  # an earlier model's log stays till the end
+        self._spec, self._world, self._output = checkpoint.spec, world, output
+        # An earlier model's log stays till the end.
+        self._live_log = output.with_suffix(".running.jsonl")
         self._training, self._validation = dataset.splits["train"], dataset.splits["val"]
-        self._lessons = _lessons(checkpoint, dataset, recipe, team)
-        self._trainer = Trainer(checkpoint, self._lessons or self._training, recipe, team)
-        names = [pair.name for pair in self._training.pairs]
-        names += [each.name for each in self._lessons.entries] if self._lessons else []
+        examples, teacher, self._remark = TrainingSet(self._training), None, ""
+        if distillation:
+            examples = pseudo_label(dataset, distillation, checkpoint, world)
+            teacher = CachedTeacher(checkpoint.trainable.backbone.channels, examples.probe)
+            recipe, self._remark = replace(recipe, preset=STUDENT), examples.summary
+        self._trainer = Trainer(checkpoint, examples, recipe, world, teacher)
         digest = hashlib.sha256(
-            repr((names, self._training.class_pixels.tolist(), self._spec)).encode()
+            repr((examples.names, self._training.class_pixels.tolist(), self._spec)).encode()
         )
         settings = {
-            **asdict(checkpoint.fcn.architecture),
+            **asdict(checkpoint.model.architecture),
+            "unlabelled": bool(distillation),  # the fingerprint says which
             **asdict(recipe),
-            "unlabelled": bool(recipe.unlabelled),  # the fingerprint says which
             "max_side": self._spec.max_side,
-            "the number of processes": team.size,
+            "the number of processes": world.size,
             "the data's fingerprint": digest.hexdigest()[:12],
         }
         self._progress = Progress({name: str(value) for name, value in settings.items()})
-        self._title = f"{checkpoint.fcn.architecture} on {dataset.layout.root.name}"
+        self._title = f"{checkpoint.model.architecture} on {dataset.layout.root.name}"
         log.info(
             "training %s for %d epochs, on %s in %s%s",
-            checkpoint.fcn.architecture,
+            checkpoint.model.architecture,
             self._trainer.epochs,
-            team.device,
-            str(fastest_dtype(team.device)).removeprefix("torch."),
-            f", in {team.size} processes" if team.size > 1 else "",
+            world.device,
+            str(fastest_dtype(world.device)).removeprefix("torch."),
+            f", in {world.size} processes" if world.size > 1 else "",
         )
 
     def resume(self) -> None:
-        stored = self._team.from_leader(stored_progress(self._output) if self._team.leads else None)
+        stored = self._world.broadcast(
+            stored_progress(self._output) if self._world.is_main else None
+        )
         if stored is None:
             log.info("no epoch was finished, so the run starts from the first")
         else:
@@ -175,10 +184,10 @@ class _Run:
             self._write_log(self._live_log)
         shown = self._validation or self._training.part(slice(MAX_IMAGES_FROM_TRAIN))
         scores = scores or self._score(shown)
-        return self._save(scores, shown) if self._team.leads else None
+        return self._save(scores, shown) if self._world.is_main else None
 
     def _keep_progress(self) -> None:
-        if self._team.leads:
+        if self._world.is_main:
             self._progress.save(self._trainer, resume_path(self._output))
 
     def _save(self, scores: Scores, shown: Split) -> Trained:
@@ -190,8 +199,8 @@ class _Run:
         self._write_log(output.with_suffix(".jsonl"))
         self._live_log.unlink(missing_ok=True)
         title = f"{self._title}, {'val' if self._validation else 'train'}"
-        history, remark = self._progress.history, self._lessons.summary if self._lessons else ""
-        write_report(report, title, scores, shown, self._segmenter(), history, remark)
+        history = self._progress.history
+        write_report(report, title, scores, shown, self._segmenter(), history, self._remark)
         resume_path(output).unlink(missing_ok=True)
         if collapse := self._collapse(scores):
             raise CheckFailedError(
@@ -210,7 +219,7 @@ class _Run:
         return f"the model predicts only {self._spec.classes[predicted[0]]}; {cause}"
 
     def _write_log(self, path: Path) -> None:
-        if self._team.leads:
+        if self._world.is_main:
             write_bytes(
                 path, "".join(f"{json.dumps(each)}\n" for each in self._progress.history).encode()
             )
@@ -220,8 +229,8 @@ class _Run:
 
     def _score(self, split: Split) -> Scores:
         """Each process takes its own images, so that every one counts once."""
-        segment, team = self._segmenter(), self._team
-        for statistics in self._trainer.result.buffers() if team.size > 1 else ():
+        segment, world = self._segmenter(), self._world
+        for statistics in self._trainer.result.buffers() if world.size > 1 else ():
             torch.distributed.broadcast(statistics, 0)  # each process has averaged its own
-        places = range(team.rank, len(split), team.size)
-        return Scores.of(team.gather(Scores.over(segment, split, places)))
+        places = range(world.rank, len(split), world.size)
+        return Scores.of(world.gather(Scores.over(segment, split, places)))

@@ -8,6 +8,7 @@ from typer import Option
 from fcnkit.cli import options
 from fcnkit.cli.data_options import takes_data
 from fcnkit.cli.printing import command_line
+from fcnkit.core.errors import InputError
 from fcnkit.data.options import DataOptions
 
 
@@ -55,6 +56,7 @@ def command(
     Example: fcnkit train my-export -o fcn8s.pt
     """
     from fcnkit.core.sizes import Size
+    from fcnkit.train.distillation.pseudo_labels import Distillation
     from fcnkit.train.recipe import Recipe
     from fcnkit.train.run import train
     from fcnkit.train.start import Start
@@ -71,11 +73,14 @@ def command(
         augment=augment,
         pretrained=pretrained,
         seed=seed,
-        unlabelled=unlabelled,
-        teacher=teacher,
     )
+    if teacher and not unlabelled:
+        raise InputError("--teacher labels the images of --unlabelled; add that, or drop it")
+    distillation = Distillation(unlabelled, teacher) if unlabelled else None
     start = Start(choices=stated, weights=weights, init=init)
-    done = train(data, output, start, recipe, max_side=max_side, resume=resume)
+    done = train(
+        data, output, start, recipe, max_side=max_side, resume=resume, distillation=distillation
+    )
     if done is None:
         return
     if done.earlier_model:

@@ -20,12 +20,12 @@ from fcnkit.export.pipeline import default_output
 from fcnkit.importers.checkpoints import open_checkpoint
 from fcnkit.report.plots import Point, figures, plot_trade_off
 from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.train.examples import TrainingSet
 from fcnkit.train.prune import pruning_library
-from fcnkit.train.teaching.lessons import Lessons
 from fcnkit.workflows.open_model import run_sizes
 from fcnkit.workflows.tune.search import Search
-from fcnkit.workflows.tune.trials import Budget, Judge, Trial
-from fcnkit.workflows.tune.validation import judged_part
+from fcnkit.workflows.tune.trials import Budget, Evaluator, Trial
+from fcnkit.workflows.tune.validation import validation_sample
 
 log = logging.getLogger("fcnkit")
 
@@ -65,7 +65,7 @@ def tune(
     for note in (*original.notes, *dataset.notes):
         log.info("%s", note)
     training = dataset.splits["train"]
-    validation = judged_part(dataset.splits["val"], training)
+    validation = validation_sample(dataset.splits["val"], training)
     pictures = gather_unlabelled(unlabelled, dataset) if unlabelled else Unlabelled()
     if unlabelled:
         log.info("%s", pictures)
@@ -73,9 +73,11 @@ def tune(
     options = replace(options, run_sizes=sizes)
 
     torch.manual_seed(0)
-    judge = Judge(validation, budget)
+    evaluator = Evaluator(validation, budget)
     usual_side = sorted(map(max, validation.sizes))[len(validation) // 2]
-    search = Search(original, Lessons(training, pictures), judge, engine, options, usual_side)
+    search = Search(
+        original, TrainingSet(training, pictures), evaluator, engine, options, usual_side
+    )
     search.run(deadline=time.monotonic() + 60 * minutes)
 
     best = search.best
@@ -85,10 +87,10 @@ def tune(
         if backup := set_aside(path):
             log.info("kept the earlier %s as %s", path, backup)
     best.model.save(output)
-    _plot(judge.trials, best.trial, budget, plot)
+    _plot(evaluator.trials, best.trial, budget, plot)
     return Tuned(
         [output, weights, plot], earlier_model, search.engine, len(validation),
-        list(original.spec.classes), best.trial, judge.trials,
+        list(original.spec.classes), best.trial, evaluator.trials,
     )  # fmt: skip
 
 

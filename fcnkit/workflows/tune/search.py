@@ -1,4 +1,4 @@
-"""The order in which `tune` pulls its levers: precision, then image size, then pruning."""
+"""What `tune` tries, in order: precision, then image size, then pruning."""
 
 import copy
 import itertools
@@ -21,10 +21,10 @@ from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import engine_named, open_engine
 from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.train.distil import BlendedCrops, distil
+from fcnkit.train.distillation.recovery import BlendedCrops, distil
+from fcnkit.train.examples import TrainingSet
 from fcnkit.train.prune import prune
-from fcnkit.train.teaching.lessons import Lessons
-from fcnkit.workflows.tune.trials import Judge, Settings, Trial
+from fcnkit.workflows.tune.trials import Evaluator, Settings, Trial
 
 PRUNING_STAGES, PRUNING_STEP = 2, 0.25
 SIDE_STEP = 0.9
@@ -43,20 +43,20 @@ class Candidate:
 
 
 class Search:
-    """Fits on `training`; only the judge sees the validation images."""
+    """Fits on `training`; only the evaluator sees the validation images."""
 
     best: Candidate
 
     def __init__(
         self,
         original: Checkpoint,
-        training: Lessons,
-        judge: Judge,
+        training: TrainingSet,
+        evaluator: Evaluator,
         engine: str,
         options: EngineOptions,
         longest_side: int,
     ) -> None:
-        self._original, self._training, self._judge = original, training, judge
+        self._original, self._training, self._evaluator = original, training, evaluator
         self.engine, self._options = engine, options
         self._samples = CalibrationImages.of(
             [pair.image for pair in training.labelled.pairs], "the train split"
@@ -72,7 +72,7 @@ class Search:
         check(plain, converter.source)
         with open_engine(plain, self.engine, self._options) as engine:
             self.engine = engine.name
-            self.best = Candidate(self._judge.try_out(engine, Settings()), network, plain)
+            self.best = Candidate(self._evaluator.evaluate(engine, Settings()), network, plain)
         try:
             self._explore(network, converter, pruned=0)
             self._explore_pruning(network, exploring=time.monotonic() - began)
@@ -154,7 +154,7 @@ class Search:
                     continue
                 if misses == 2 or self._out_of_time():
                     break
-                trial = self._judge.try_out(engine, sized)
+                trial = self._evaluator.evaluate(engine, sized)
                 # Shrinking can raise the score: it lets a small network see more of each object.
                 misses = 0 if trial.fits or trial.miou > last_miou else misses + 1
                 fitted, last_miou = fitted or trial.fits, trial.miou

@@ -55,7 +55,7 @@ class Trial:
     fits: bool
 
 
-class Judge:
+class Evaluator:
     """The first model that it tries is the one that the others are held against."""
 
     def __init__(self, split: Split, budget: Budget) -> None:
@@ -63,7 +63,7 @@ class Judge:
         self._original: Overlaps | None = None
         self.trials: list[Trial] = []
 
-    def try_out(self, engine: Engine, settings: Settings) -> Trial:
+    def evaluate(self, engine: Engine, settings: Settings) -> Trial:
         segment, seconds = Segmenter(engine, max_side=settings.max_side), []
         rows: list[tuple[Overlaps, ...]] = []
         for image, truth in self._split:

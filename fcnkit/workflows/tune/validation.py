@@ -1,4 +1,4 @@
-"""The validation images on which `tune` judges its candidates."""
+"""The validation images on which `tune` scores its candidates."""
 
 import itertools
 import logging
@@ -16,7 +16,7 @@ IMAGES_A_RARE_CLASS = 5
 log = logging.getLogger("fcnkit")
 
 
-def judged_part(validation: Split, training: Split) -> Split:
+def validation_sample(validation: Split, training: Split) -> Split:
     """An even sample that misses no class, of the pictures that distillation will not see."""
     if shared := set(training.pairs) & set(validation.pairs):
         raise InputError(

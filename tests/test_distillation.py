@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,17 +15,18 @@ from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
-from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
+from fcnkit.data.unlabelled import gather_unlabelled
 from fcnkit.models import FCN, Architecture, Checkpoint, load_model
 from fcnkit.models.weights import weights_hash
 from fcnkit.train import resume
 from fcnkit.train.batches import Batches
-from fcnkit.train.distributed import Team
+from fcnkit.train.distillation import pseudo_labels, teachers
+from fcnkit.train.distillation.pseudo_labels import STUDENT, Distillation
+from fcnkit.train.distributed import World
+from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.start import Start
-from fcnkit.train.teaching import lessons, mimic
-from fcnkit.train.teaching.lessons import Lessons
 from tests.helpers import enlivened, fcnkit, skip_with_a_gpu, write_video
 
 
@@ -114,37 +114,50 @@ def test_the_teachers_features_follow_each_crop(data):
     dataset = read_dataset(DataOptions(data[0]), ["train", "val"])
     split = dataset.splits["train"]
 
-    class Echo(Lessons):
-        def features(self, index):
+    class Echo(TrainingSet):
+        def teacher_targets(self, index):
             return torch.tensor(split[index][1] == np.arange(4)[:, None, None]).float()
 
-    echo, recipe = Echo(split, Unlabelled(), probe=True), Recipe(unlabelled=data[1])
-    batches = Batches(echo, split.spec, recipe, Team(torch.device("cpu")))
+    echo, recipe = Echo(split), Recipe(preset=STUDENT)
+    batches = Batches(echo, split.spec, recipe, World(torch.device("cpu")))
     for epoch in range(3):
-        ((_, labels, hints),) = batches.epoch(epoch)
+        ((_, labels, targets),) = batches.epoch(epoch)
         centres = labels[:, 4::8, 4::8]
-        assert (hints[:, :-1].argmax(dim=1) == centres)[centres != 255].float().mean() > 0.96
-        assert torch.equal(hints[:, -1] == 0, centres == 255)
+        assert (targets[:, :-1].argmax(dim=1) == centres)[centres != 255].float().mean() > 0.96
+        assert torch.equal(targets[:, -1] == 0, centres == 255)
 
 
-def test_the_student_follows_the_teacher_then_settles_and_resumes(data, tmp_path, monkeypatch):
+def test_the_student_follows_the_teacher_then_fine_tunes_its_head_and_resumes(
+    data, tmp_path, monkeypatch
+):
     skip_with_a_gpu()
     monkeypatch.setattr("fcnkit.train.recipe.SAFE_PASSES", 0)
     monkeypatch.setattr("fcnkit.train.recipe.SAFE_STEPS", 1)
-    monkeypatch.setattr(lessons, "_require_a_lead", lambda *_: None)
-    dataset, team = read_dataset(DataOptions(data[0]), ["train", "val"]), Team(torch.device("cpu"))
+    monkeypatch.setattr(pseudo_labels, "_require_a_lead", lambda *_: None)
+    dataset, world = (
+        read_dataset(DataOptions(data[0]), ["train", "val"]),
+        World(torch.device("cpu")),
+    )
     start = Checkpoint(enlivened(FCN(Architecture(), 4)), dataset.spec)
-    taught = lessons.prepare_lessons(dataset, data[1], tiny_teacher(tmp_path / "t"), start, team)
-    recipe = Recipe(epochs=4, unlabelled=data[1])
-    whole, resumed = (Trainer(copy.deepcopy(start), taught, recipe, team) for _ in range(2))
+    taught = pseudo_labels.pseudo_label(
+        dataset, Distillation(data[1], tiny_teacher(tmp_path / "t")), start, world
+    )
+    recipe = Recipe(epochs=4, preset=STUDENT)
+    teacher = teachers.CachedTeacher(start.model.backbone.channels, taught.probe)
+    whole, resumed = (
+        Trainer(copy.deepcopy(start), taught, recipe, world, copy.deepcopy(teacher))
+        for _ in range(2)
+    )
     losses = [whole.run_epoch(number).loss for number in range(1, 5)]
     resumed.restore(copy.deepcopy(whole.state()))
-    settling = [each.run_epoch(5).loss for each in (whole, resumed)]
-    assert losses[-1] < losses[0] - mimic.FEATURE_WEIGHT / 10  # more than the masks' whole loss
-    assert settling[0] < losses[-1] / 2  # the mimic has stopped
+    head_only = [each.run_epoch(5).loss for each in (whole, resumed)]
+    assert losses[-1] < losses[0] - teachers.FEATURE_WEIGHT / 10  # more than the masks' whole loss
+    assert head_only[0] < losses[-1] / 2  # distillation has stopped
     assert weights_hash(resumed.result) == weights_hash(whole.result)
     for stride, is_fixed in ((8, True), (16, False)):
-        hashes = {weights_hash(each.backbone.up_to(stride)) for each in (start.fcn, whole.result)}
+        hashes = {
+            weights_hash(each.backbone.up_to(stride)) for each in (start.trainable, whole.result)
+        }
         assert (len(hashes) == 1) == is_fixed
 
 
@@ -162,7 +175,7 @@ def test_large_frames_are_shrunk_to_the_labelled_images_size(data, tmp_path):
     draw_shapes(tmp_path / "large", {"frame": 1}, Size(270, 480), seed=3)
     dataset = read_dataset(DataOptions(data[0]), ["train", "val"])
     found = gather_unlabelled(tmp_path / "large/JPEGImages", dataset)
-    image, mask = Lessons(dataset.splits["train"], found)[-1]
+    image, mask = TrainingSet(dataset.splits["train"], found)[-1]
     assert image.shape[:2] == mask.shape == (54, 96)
     assert "1 shrunk" in str(found)
 
@@ -185,12 +198,15 @@ def test_a_long_unpadded_series_loses_all_frames_of_a_held_out_scene(data):
 
 def test_a_students_rate_follows_the_size_of_its_weights():
     def backbone_rate(model):
-        groups = Recipe().optimiser(model, None, 10, 0)[0].param_groups
-        return groups[0]["initial_lr"]
+        groups = model.parameter_groups(pretrained=True, half_rate_stride=0)
+        return Recipe().optimiser(groups, 10, 0)[0].param_groups[0]["initial_lr"]
 
-    spec, taught = ModelSpec(["a", "b"]), Recipe(unlabelled=Path("frames"))
+    spec = ModelSpec(["a", "b"])
     try:
-        plain, student = (Start().checkpoint(spec, None, each).fcn for each in (Recipe(), taught))
+        plain, student = (
+            Start().checkpoint(spec, None, pretrained=True, as_student=each).model
+            for each in (False, True)
+        )
     except SetupError as error:
         pytest.skip(str(error))
     assert backbone_rate(plain) == pytest.approx(1e-4)

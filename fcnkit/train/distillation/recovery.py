@@ -1,27 +1,28 @@
-"""Teaching a pruned network to give the original's answers again."""
+"""Recovering a pruned network's accuracy, with the unpruned one as its teacher."""
 
 import itertools
 from time import monotonic
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 from tqdm import tqdm
 
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOID
 from fcnkit.models import Network
-from fcnkit.models.backbones import Backbone, Features
+from fcnkit.models.backbones import Backbone
 from fcnkit.models.reference import standardise
-from fcnkit.train.arithmetic import fastest_arithmetic, fastest_dtype
 from fcnkit.train.batches import Batches
-from fcnkit.train.crops import Examples
-from fcnkit.train.distributed import Team
-from fcnkit.train.objective import Objective, divergence
+from fcnkit.train.distillation.teachers import UnprunedTeacher
+from fcnkit.train.distributed import World
+from fcnkit.train.examples import TrainingSet
+from fcnkit.train.objective import Objective
 from fcnkit.train.recipe import Recipe, one_cycle
+from fcnkit.train.step import Step
 
-BATCH_SIZE, LARGEST_CROP = 8, Size(256, 256)
+BATCH_SIZE = 8
+LARGEST_CROP = Size(256, 256)
 LEARNING_RATE = 1e-4
 FAINT_BLEND = 0.1  # with more of another crop in it, a crop has no true mask
 
@@ -30,10 +31,10 @@ class BlendedCrops:
     """Endless batches of inputs and labels. Half of the crops are blended with another, since a few
     hundred images alone would soon be learned by heart."""
 
-    def __init__(self, split: Examples, spec: ModelSpec, device: torch.device) -> None:
+    def __init__(self, split: TrainingSet, spec: ModelSpec, device: torch.device) -> None:
         crop = Size(*map(min, Recipe().crop_for(split.sizes, spec.max_side), LARGEST_CROP))
         recipe = Recipe(batch_size=BATCH_SIZE, crop=crop, seed=int(torch.randint(1 << 31, ())))
-        batches = Batches(split, spec, recipe, Team(device))
+        batches = Batches(split, spec, recipe, World(device))
         self.rarity, self._spec, self._device = batches.rarity, spec, device
         self._batches = itertools.chain.from_iterable(map(batches.epoch, itertools.count()))
 
@@ -51,41 +52,17 @@ class BlendedCrops:
 def distil(student: Network, teacher: Network, crops: BlendedCrops, seconds: float) -> None:
     """For that long, match the teacher's scores and features, and the true masks: the teacher alone
     would pass on its neglect of small classes in shrunk images. BatchNorm keeps its statistics."""
-    objective = Objective(student, _Mismatch(teacher), overlap=True).eval()
+    objective = Objective(student, UnprunedTeacher(teacher), dice=True).eval()
     objective.to(memory_format=torch.channels_last)
-    objective.lean_to_rare_classes(crops.rarity)
-    device = next(student.parameters()).device
-    dtype = fastest_dtype(device)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    objective.weight_rare_classes(crops.rarity)
     optimiser = torch.optim.AdamW(student.parameters(), weight_decay=0, fused=True)
+    step = Step(objective, optimiser)
     backbones = (each for each in student.modules() if isinstance(each, Backbone))
     rate = LEARNING_RATE * max((each.rate_factor() for each in backbones), default=1)
     began = monotonic()
     with tqdm(total=round(seconds), desc="distilling", unit="s", leave=False, disable=None) as bar:
         while (spent := monotonic() - began) < seconds:
             optimiser.param_groups[0]["lr"] = rate * one_cycle(spent / seconds)
-            optimiser.zero_grad()
-            inputs, labels = next(crops)
-            with fastest_arithmetic(objective):
-                loss, *_ = objective(inputs, labels, inputs)
-            scaler.scale(loss).backward()
-            scaler.step(optimiser)
-            scaler.update()
+            step(*next(crops), teacher_targets=torch.empty(0))
             bar.update(int(spent) - bar.n)
     student.zero_grad()
-
-
-class _Mismatch(nn.Module):
-    def __init__(self, teacher: Network) -> None:
-        super().__init__()
-        self.teacher = teacher
-
-    def forward(self, features: Features, scores: Tensor, inputs: Tensor) -> Tensor:
-        with torch.no_grad():
-            wanted_features, wanted_scores = self.teacher.backbone_and_scores(inputs)
-        loss = divergence(scores, wanted_scores).mean()
-        for stride, target in wanted_features.items():
-            if features[stride].shape == target.shape:  # VGG's may have been pruned
-                error = functional.mse_loss(features[stride].float(), target.float())
-                loss = loss + error / (target.float().square().mean() + 1e-12)
-        return loss

@@ -12,7 +12,7 @@ from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOID
 from fcnkit.data.split import Split
 from fcnkit.measure.accuracy import Scores
-from fcnkit.train.teaching.features import Features
+from fcnkit.train.distillation.features import Features
 
 MAX_VALUES, MAX_IMAGES = 200_000 * 384, 1000  # 300 MB of features
 STEPS, BATCH = 1500, 2048
@@ -20,7 +20,7 @@ CONFIDENT = 0.6  # below this probability, a model-labelled pixel is void
 _SAMPLES = 4  # of the mask, along each side of a patch
 
 
-class Probe(nn.Module):
+class LinearProbe(nn.Module):
     """Standardises features, and scores them."""
 
     mean: Tensor
@@ -50,7 +50,7 @@ class Probe(nn.Module):
         return resize_mask(best.masked_fill(probability < least, VOID).byte().numpy(), size)
 
 
-def fit_probe(features: Features, split: Split, title: str) -> Probe:
+def fit_probe(features: Features, split: Split, title: str) -> LinearProbe:
     """Its own random numbers, so that a resumed run has the same teacher."""
     random, count = torch.Generator().manual_seed(0), len(split.spec.classes)
     part = split.part(slice(None, None, -(-len(split) // MAX_IMAGES)))
@@ -65,7 +65,7 @@ def fit_probe(features: Features, split: Split, title: str) -> Probe:
         targets.append(functional.avg_pool2d(one_hot.float(), _SAMPLES).flatten(1).T[kept])
     patches, shares = torch.cat(inputs), torch.cat(targets)
     del inputs
-    probe = Probe(patches, count)
+    probe = LinearProbe(patches, count)
     patches.sub_(probe.mean.flatten()).div_(probe.spread.flatten())
     for parameter in probe.parameters():
         nn.init.zeros_(parameter)
@@ -81,7 +81,7 @@ def fit_probe(features: Features, split: Split, title: str) -> Probe:
     return probe.requires_grad_(False)
 
 
-def score_probe(probe: Probe, features: Features, split: Split) -> Scores:
+def score_probe(probe: LinearProbe, features: Features, split: Split) -> Scores:
     scores = Scores(split.spec.classes, Confusion(len(split.spec.classes)))
     for place, (image, truth) in enumerate(split):
         scores.add(place, truth, probe.labels(features(image), Size(*truth.shape)))

@@ -20,7 +20,7 @@ from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.models.reference import standardise
 from fcnkit.models.weights import weights_hash
-from fcnkit.train.arithmetic import fastest_arithmetic
+from fcnkit.train.step import fastest_arithmetic
 
 DEFAULT_TEACHER = "facebook/dinov2-small"
 PATCHES = 700  # about so many for a picture of any size; attention costs their square

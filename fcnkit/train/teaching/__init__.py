@@ -1,1 +1,0 @@
-"""Learning from unlabelled images: a frozen foundation model labels them for the FCN."""
