@@ -19,19 +19,9 @@ from fcnkit import CheckFailedError, FcnkitError, __version__
 
 # Each is a module in commands/, with a function `command`.
 COMMANDS = (
-    "demo",
-    "check",
-    "train",
-    "export",
-    "build",
-    "verify",
-    "eval",
-    "bench",
-    "predict",
-    "tune",
-    "inspect",
-    "doctor",
-)
+    "demo", "check", "train", "export", "build", "verify", "eval", "bench", "predict", "tune",
+    "inspect", "doctor",
+)  # fmt: skip
 
 
 def application(arguments: Sequence[str] = ()) -> typer.Typer:

@@ -14,9 +14,8 @@ from fcnkit.core.spec import EXTRAS, INT8_TARGETS, PRECISIONS, ModelSpec
 from fcnkit.data.finding import photographs
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8.calibration import CalibrationImages, read_tiles
-from fcnkit.importers.choose import open_source
 from fcnkit.importers.options import ImportOptions
-from fcnkit.importers.source import Source
+from fcnkit.importers.source import Source, open_source
 from fcnkit.measure.verification import verify_engines
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.fp16.convert import at_precision, rounded_like_a_gpu
@@ -80,9 +79,13 @@ def export(
     if not output and _is_someone_elses(path):
         path = path.with_suffix(".fcnkit.onnx")  # the file of that name is someone's own export
     check_output(path, (".onnx",), origin)
-    original = (
-        _module_source(source, spec) if spec else open_source(origin, options or ImportOptions())
-    )
+    original: Source
+    if spec:
+        from fcnkit.importers.module import ModuleSource
+
+        original = ModuleSource.from_module(source, spec)
+    else:
+        original = open_source(origin, options or ImportOptions())
 
     converter, notes = Converter(original, str(path), extra), list(original.notes)
     if samples and target:
@@ -108,12 +111,6 @@ def _is_someone_elses(path: Path) -> bool:
     with suppress(ModelError):  # absent, or damaged
         return not has_spec(parse_model(path))
     return False
-
-
-def _module_source(module: object, spec: ModelSpec) -> Source:
-    from fcnkit.importers.module import ModuleSource
-
-    return ModuleSource.from_module(module, spec)
 
 
 def _first_passing_int8(

@@ -1,23 +1,22 @@
 """Someone else's ONNX graph as the source. Nothing here needs torch."""
 
 import hashlib
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto, ValueInfoProto
+from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto, inliner, version_converter
 
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError
 from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.sizes import Size
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import MAIN_OUTPUTS, TRIAL_SIZES, OutputForm, main_output_index
-from fcnkit.importers.source import Source
-from fcnkit.importers.standard_form import graph_inputs, in_standard_form
-from fcnkit.runtime.graph.edit import sides
+from fcnkit.runtime.graph.edit import OPSET, assemble, sides
 from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
-from fcnkit.runtime.ort import open_session, translated_errors
+from fcnkit.runtime.ort import onnxruntime, open_session, session_options, translated_errors
 
 # Operators that may follow a sigmoid or softmax.
 _KEEP_PROBABILITIES = (
@@ -26,7 +25,10 @@ _KEEP_PROBABILITIES = (
 )  # fmt: skip
 
 
-class GraphSource(Source):
+class GraphSource:
+    module = None
+    notes: list[str]
+
     def __init__(self, path: Path, options: ImportOptions) -> None:
         if options.builder or options.arch:
             raise InputError(f"{path} is a whole graph; drop --from and --arch")
@@ -34,7 +36,7 @@ class GraphSource(Source):
         self._input = _image_input(self._model, path)
         self._session = open_session(self._model.SerializeToString(), str(path))
         batch, _, height, width = _fixed_sides(self._input)
-        fixed = Size(height, width) if height and width else None
+        self._fixed = fixed = Size(height, width) if height and width else None
         sizes = (fixed,) if fixed else TRIAL_SIZES
         names = _score_outputs(self._model, path)
         self._output = names[0]
@@ -76,8 +78,11 @@ class GraphSource(Source):
         return hashlib.sha256(self._model.graph.SerializeToString()).hexdigest()
 
     def plain_graph(self) -> ModelProto:
-        ends = self._input.name, self._output
-        return in_standard_form(self._model, str(self._path), *ends, self._form, self.spec)
+        model = _folded(_upgraded(self._model, self._path), self._path)
+        _check_operators(model, self._path)
+        names = _rename_tensors(model)
+        ends = names[self._input.name], names[self._output]
+        return self._form.plain_graph(model, *ends, self._fixed, self.spec.fixed_batch)
 
     def _run(self, inputs: Floats, output: str) -> Floats:
         with translated_errors(f"run {self._path} on an input of shape {inputs.shape}"):
@@ -117,7 +122,7 @@ def _fixed_sides(value: ValueInfoProto) -> list[int]:
 
 
 def _image_input(model: ModelProto, path: Path) -> ValueInfoProto:
-    inputs = graph_inputs(model)
+    inputs = _graph_inputs(model)
     shape = _fixed_sides(inputs[0]) if len(inputs) == 1 else []
     is_image = len(shape) == 4 and shape[0] <= 1 and shape[1] in (0, 3)
     if not is_image or inputs[0].type.tensor_type.elem_type != TensorProto.FLOAT:
@@ -149,3 +154,64 @@ def _ends_in_probabilities(model: ModelProto, output: str) -> bool:
     while node and node.op_type in _KEEP_PROBABILITIES:
         node = makers.get(node.input[0])
     return bool(node and node.op_type in ("Sigmoid", "Softmax", "HardSigmoid"))
+
+
+def _check_operators(model: ModelProto, path: Path) -> None:
+    for node in model.graph.node:
+        has_subgraph = any(each.type == AttributeProto.GRAPH for each in node.attribute)
+        if has_subgraph or node.domain not in ("", "ai.onnx"):
+            raise ModelError(
+                f"{path} has the operator {node.op_type}; it must hold standard operators only, "
+                "and no branch or loop: export it again, or give its PyTorch module with --from"
+            )
+
+
+def _rename_tensors(model: ModelProto) -> dict[str, str]:
+    """So that no name clashes with ours. Returns the new name for each old one."""
+    names = {"": ""}
+    for index, node in enumerate(model.graph.node):
+        node.name = f"theirs/{node.op_type}{index}"
+        for tensors in (node.input, node.output):
+            tensors[:] = [names.setdefault(old, f"theirs/{len(names)}") for old in tensors]
+    for tensor in model.graph.initializer:
+        tensor.name = names.get(tensor.name, "unused")
+    return names
+
+
+def _graph_inputs(model: ModelProto) -> list[ValueInfoProto]:
+    """Older exporters list weights as inputs too, which keeps them from being folded."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    return [each for each in model.graph.input if each.name not in constants]
+
+
+def _opset(model: ModelProto) -> int:
+    return next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+
+
+def _upgraded(model: ModelProto, path: Path) -> ModelProto:
+    try:
+        model = inliner.inline_local_functions(model)
+        if _opset(model) < OPSET:
+            model = version_converter.convert_version(model, OPSET)
+    except Exception as error:  # the converter's C++ raises several kinds
+        raise ModelError(
+            f"{path} cannot be brought to opset {OPSET} ({str(error)[:200]}); export it at that "
+            "opset"
+        ) from error
+    inputs = _graph_inputs(model)
+    if len(inputs) < len(model.graph.input):
+        return assemble(model, model.graph.node, inputs=inputs)
+    return model
+
+
+def _folded(model: ModelProto, path: Path) -> ModelProto:
+    """Constants and BatchNorms. ONNX Runtime's basic level writes standard operators only."""
+    options = session_options()
+    options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
+        open_session(model.SerializeToString(), str(path), options)
+        folded = onnx.load(options.optimized_model_filepath)
+    del folded.opset_import[:]  # it lists all of ONNX Runtime's own domains
+    folded.opset_import.add(domain="", version=_opset(model))
+    return folded

@@ -7,6 +7,7 @@ from fcnkit.core.spec import IMAGENET, ModelSpec, Normalisation, check_class_cou
 from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.data.labels.class_file import numbered_names, parse_classes
 
+_IMAGENET_BGR = Normalisation(IMAGENET.mean[::-1], IMAGENET.std[::-1], "bgr")
 _UNCHECKED = "the export's, so not checked"
 
 
@@ -44,9 +45,7 @@ class ImportOptions:
             spec = self.fallback
             return Normalisation(tuple(spec.mean), tuple(spec.std), spec.channels)
         bgr = self.bgr or bool(convention and convention.channels == "bgr")
-        imagenet = (
-            Normalisation(IMAGENET.mean[::-1], IMAGENET.std[::-1], "bgr") if bgr else IMAGENET
-        )
+        imagenet = _IMAGENET_BGR if bgr else IMAGENET
         says_imagenet = (self.mean or "").strip().lower() == "imagenet"
         default = imagenet if says_imagenet or convention == IMAGENET else convention
         mean, std = _numbers("--mean", self.mean), _numbers("--std", self.std)

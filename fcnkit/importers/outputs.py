@@ -1,18 +1,19 @@
 """Adapting another network's output to class scores of the image's size.
 
-Modules and ONNX graphs share this. `write` adapts the exported graph; `scores` adapts the
+Modules and ONNX graphs share this. `plain_graph` adapts the exported graph; `scores` adapts the
 original's answer with other code, so that verification compares two independent results.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
 from fcnkit.core.errors import ModelError
 from fcnkit.core.sizes import Size
-from fcnkit.runtime.graph.edit import Writer
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, Writer, assemble, clear_notes, plain_ends
 
 MAIN_OUTPUTS = ("out", "logits", "output", "seg", "scores", "pred", "mask")
 TRIAL_SIZES = (Size(96, 128), Size(192, 160))  # the output's form is found by running these
@@ -31,7 +32,7 @@ class OutputForm:
 
     @classmethod
     def of(
-        cls, shapes: dict[Size, Shape], are_probabilities: bool, chosen: str | None
+        cls, shapes: Mapping[Size, Shape], are_probabilities: bool, chosen: str | None
     ) -> "OutputForm":
         """From the output's shape for each of some image sizes."""
         shape = next(iter(shapes.values()))
@@ -57,8 +58,35 @@ class OutputForm:
         }
         return [note for note, applies in notes.items() if applies]
 
-    def write(self, graph: Writer, scores: str, image: str) -> str:
-        """Add the nodes that adapt the tensor `scores`, and return the result's name."""
+    def plain_graph(
+        self,
+        model: ModelProto,
+        source: str,
+        output: str,
+        fixed: Size | None = None,
+        one_image: bool = False,
+    ) -> ModelProto:
+        """The graph from tensor `source` to tensor `output`, with `image` in and `logits` out.
+
+        A fixed size off the 32-pixel grid is cut out of a padded input.
+        """
+        clear_notes(model)
+        front, back = Writer("fit"), Writer("scores")
+        if fixed and fixed != fixed.padded():
+            image = front.slice(IMAGE, [0, 0], list(fixed), [2, 3])
+            padding = [0] * 6 + np.subtract(fixed.padded(), fixed).tolist()
+            scores = back.op("Pad", self._write(back, output, image), back.constant(padding))
+        else:
+            image, scores = IMAGE, self._write(back, output, IMAGE)
+        nodes = [*front.nodes, *model.graph.node, *back.nodes]
+        for node in nodes:
+            node.input[:] = [{source: image, scores: LOGITS}.get(each, each) for each in node.input]
+            node.output[:] = [LOGITS if each == scores else each for each in node.output]
+        inputs, outputs = plain_ends(self.class_count, fixed and fixed.padded(), one_image)
+        constants = [*front.constants, *back.constants]
+        return assemble(model, nodes, constants, inputs=inputs, outputs=outputs)
+
+    def _write(self, graph: Writer, scores: str, image: str) -> str:
         if not self.has_class_axis:
             scores = graph.op("Unsqueeze", scores, graph.constant([1]))
         if self.channels == 1:

@@ -1,29 +1,40 @@
 """A source: the original that a model is exported from, and verified against."""
 
-from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from onnx import ModelProto
 
 from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.spec import ModelSpec
+from fcnkit.importers.onnx_graph import GraphSource
+from fcnkit.importers.options import ImportOptions
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-class Source(ABC):
+class Source(Protocol):
     spec: ModelSpec
     notes: list[str]  # what was assumed where the file does not say
-    module: "nn.Module | None" = None  # normalised NCHW to full-size scores, if it is PyTorch's
 
-    @abstractmethod
+    @property
+    def module(self) -> "nn.Module | None":
+        """Normalised NCHW to full-size scores, if the source is PyTorch's."""
+
     def scores(self, images: Pixels) -> Floats:
         """The original's NxCxHxW scores for RGB bytes, with preprocessing of its own."""
 
-    @abstractmethod
     def weights_hash(self) -> str: ...
 
-    @abstractmethod
     def plain_graph(self) -> ModelProto:
         """Normalised float NCHW `image` in, `logits` of the same size out."""
+
+
+def open_source(path: Path, options: ImportOptions) -> Source:
+    if path.suffix.lower() == ".onnx":
+        return GraphSource(path, options)
+    import fcnkit.models  # noqa: F401  (names the extra to install, if PyTorch is missing)
+    from fcnkit.importers.module import ModuleSource
+
+    return ModuleSource.from_file(path, options)

@@ -11,9 +11,8 @@ from fcnkit.core.images import Pixels, resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.finding import photographs
-from fcnkit.importers.choose import open_source
 from fcnkit.importers.options import ImportOptions
-from fcnkit.importers.source import Source
+from fcnkit.importers.source import Source, open_source
 from fcnkit.measure.verification import verify_engines
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.parity import Parity
@@ -64,13 +63,11 @@ def verify(
     photos = photographs(images) if images else []
     if images and not photos:
         raise InputError(f"{images} is not a folder with images in it; check the path")
-    probes = read_exported(model).probes
+    probes, stated = read_exported(model).probes, stated or ImportOptions()
     options = replace(options, check_probes=False, run_sizes=run_sizes(sizes_of(photos)))
     with open_model(model, engine, options) as running:
         if reference:
-            original = open_source(
-                reference, replace(stated or ImportOptions(), fallback=running.spec)
-            )
+            original = open_source(reference, replace(stated, fallback=running.spec))
             parity, inputs = _against(original, running, probes, photos)
             faults, notes = _identity_faults(running.spec, original), original.notes
         else:

@@ -1,5 +1,3 @@
-"""The `bench` command."""
-
 from pathlib import Path
 from typing import Annotated
 

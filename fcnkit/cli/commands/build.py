@@ -1,5 +1,3 @@
-"""The `build` command."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""The `check` command."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""The `demo` command."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""The `doctor` command."""
-
 from typing import Annotated
 
 from typer import Exit, Option

@@ -1,5 +1,3 @@
-"""The `eval` command."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""The `inspect` command."""
-
 from fcnkit.cli import options
 from fcnkit.cli.printing import print_json
 from fcnkit.report.tables import table

@@ -1,5 +1,3 @@
-"""The `predict` command."""
-
 import sys
 from pathlib import Path
 from typing import Annotated

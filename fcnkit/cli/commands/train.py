@@ -1,5 +1,3 @@
-"""The `train` command."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""The `tune` command."""
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 

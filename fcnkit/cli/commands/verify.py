@@ -1,5 +1,3 @@
-"""The `verify` command."""
-
 from pathlib import Path
 from typing import Annotated
 
