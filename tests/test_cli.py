@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import onnx
@@ -229,6 +230,28 @@ def test_predict_never_replaces_true_masks(tiny, shapes):
         "may be a true mask"
         in fcnkit("predict", tiny, shapes / "JPEGImages", "-o", truth, status=2).err
     )
+
+
+def too_large(library):
+    return lambda *_, **__: import_module(library).empty(2**58)
+
+
+@pytest.mark.parametrize(
+    ("place", "failure"),
+    [
+        ("fcnkit.models.engine.full_size_scores", too_large("torch")),
+        ("fcnkit.models.engine.full_size_scores", too_large("numpy")),
+        ("torch.load", too_large("torch")),  # which must not be called a damaged file
+    ],
+)
+def test_running_out_of_memory_is_one_clear_error(
+    place, failure, checkpoint, tmp_path, monkeypatch
+):
+    Image.new("RGB", (32, 32)).save(tmp_path / "a.png")
+    monkeypatch.setattr(place, failure)
+    shown = fcnkit("predict", checkpoint, tmp_path / "a.png", "-o", tmp_path / "out", status=2).err
+    assert shown.startswith("error: out of memory;")
+    assert shown.count("\n") == 1
 
 
 def test_every_commands_help_has_an_example_that_parses():

@@ -15,7 +15,8 @@ from typing import Annotated
 
 import typer
 
-from fcnkit import CheckFailedError, FcnkitError, __version__
+from fcnkit import CheckFailedError, FcnkitError, SetupError, __version__
+from fcnkit.core.errors import is_out_of_memory
 
 # Each is a module in commands/, with a function `command`.
 COMMANDS = (
@@ -63,14 +64,22 @@ def main(arguments: list[str] | None = None) -> None:
     log.addHandler(progress)
     try:
         application(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="fcnkit")
-    except FcnkitError as error:
-        print(f"error: {error}", file=sys.stderr)
+    except Exception as error:
+        print(f"error: {_message(error)}", file=sys.stderr)
         sys.exit(1 if isinstance(error, CheckFailedError) else 2)
-    except MemoryError:
-        print("error: out of memory; use smaller images, crops or batches", file=sys.stderr)
-        sys.exit(2)
-    except OSError as error:  # a folder that may not be read, a name that is too long
-        print(f"error: {error}; check the path and its permissions", file=sys.stderr)
-        sys.exit(2)
     finally:
         log.removeHandler(progress)
+
+
+def _message(error: Exception) -> str:
+    """What the user can do about it. Any other error is a bug, and is raised again."""
+    if is_out_of_memory(error) and not isinstance(error, SetupError):  # that says which device
+        return (
+            "out of memory; close other programs, or work on fewer pixels at a time: --tile or "
+            "--max-side to run a model, --batch-size or --crop to train one"
+        )
+    if isinstance(error, FcnkitError):
+        return str(error)
+    if isinstance(error, OSError):  # a folder that may not be read, a name that is too long
+        return f"{error}; check the path and its permissions"
+    raise error

@@ -1,12 +1,20 @@
 """The errors that fcnkit raises, and the one way to import an optional package."""
 
+import errno
 import os
+import re
 from collections.abc import Collection
 from importlib import import_module
 from typing import Any
 
 # Unless told not to before they are imported, these libraries report their use to their makers.
 TELEMETRY_SWITCHES = ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY")
+# PyTorch and ONNX Runtime report a failed allocation only in the text of a general error.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate|not enough memory|bad.alloc|ALLOC_FAILED"
+    r"|can't start new thread|DataLoader worker .*(Killed|Bus error)",
+    re.IGNORECASE,
+)
 
 
 class FcnkitError(Exception):
@@ -27,6 +35,18 @@ class SetupError(FcnkitError):
 
 class CheckFailedError(FcnkitError):
     """A model ran, but its answers did not pass a check."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Did memory run out, here or in the error that caused this one?"""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    # Our own messages, and OSError's, quote file names.
+    if not isinstance(error, FcnkitError | OSError) and _OUT_OF_MEMORY.search(str(error)):
+        return True
+    return is_out_of_memory(error.__cause__)
 
 
 def install_command(extra: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fcnkit.core.errors import FcnkitError
+from fcnkit.core.errors import FcnkitError, is_out_of_memory
 from fcnkit.core.sizes import GRID
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8.calibration import CalibrationImages
@@ -76,7 +76,9 @@ class Search:
         try:
             self._explore(network, converter, pruned=0)
             self._explore_pruning(network, exploring=time.monotonic() - began)
-        except (FcnkitError, KeyboardInterrupt, MemoryError, torch.OutOfMemoryError) as error:
+        except (Exception, KeyboardInterrupt) as error:
+            if not (isinstance(error, FcnkitError | KeyboardInterrupt) or is_out_of_memory(error)):
+                raise
             cause = "Ctrl-C" if isinstance(error, KeyboardInterrupt) else str(error) or "no memory"
             log.warning("the search stopped early (%s); the best so far is kept", cause)
 
