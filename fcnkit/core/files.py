@@ -1,18 +1,26 @@
-"""Finding files, and writing them so that a crash or a mistyped path loses nothing."""
+"""Finding files, and writing them so that a crash or a mistyped path loses nothing.
 
+Every output is written here, under one rule: fcnkit replaces a file only if it wrote that file, as
+the same kind of output, and nobody has changed it since. Anything else is set aside or refused.
+"""
+
+import filecmp
 import itertools
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from fcnkit.core.checksums import add_checksum, is_unchanged
 from fcnkit.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
 CACHE_VARIABLE = "FCNKIT_CACHE"
 MAX_FILES = 2_000_000
+SCRATCH = "scratch"  # the kind of a cache entry or a running job's state, which is always replaced
 
 
 def cache_folder() -> Path:
@@ -46,16 +54,21 @@ def find_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """Open a file that appears under `path` only once it is whole."""
+def atomic_write(path: PathLike, kind: str = "") -> Iterator[BinaryIO]:
+    """Open a file that appears under `path` only once it is whole. `kind` says what it is."""
     path = Path(path)
     draft = path.parent / f".fcnkit-{os.urandom(6).hex()}.part"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "xb") as file:
+        with open(draft, "x+b") as file:
             yield file
             file.flush()
+            loses_nothing = kind == SCRATCH or _have_same_bytes(draft, path)
+            add_checksum(file, path.suffix, kind)
+            file.flush()
             os.fsync(file.fileno())
+        if not loses_nothing:
+            make_room(path, kind)
         os.replace(draft, path)
     except OSError as error:
         raise _unwritable(path, error.strerror or str(error)) from error
@@ -64,9 +77,48 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-def write_bytes(path: PathLike, content: bytes) -> None:
-    with atomic_write(path) as file:
+def write_bytes(path: PathLike, content: bytes, kind: str = "") -> None:
+    with atomic_write(path, kind) as file:
         file.write(content)
+
+
+def may_replace(path: Path, kind: str) -> bool:
+    """The rule. An absent or empty file has nothing to lose."""
+    return not path.is_file() or not path.stat().st_size or is_unchanged(path, kind)
+
+
+def make_room(path: Path, kind: str) -> None:
+    if not may_replace(path, kind):
+        log_kept(set_aside(path))
+
+
+def set_aside(path: Path, *companions: Path) -> dict[Path, Path]:
+    """Rename X.ext to the first free X.old1.ext, X.old2.ext and so on. Returns the new names.
+
+    `companions`, whose names also begin with X, get the same number. Absent files are passed over.
+    """
+    for number in itertools.count(1):
+        names = {
+            each: each.with_name(f"{path.stem}.old{number}{each.name.removeprefix(path.stem)}")
+            for each in (path, *companions)
+        }
+        if not any(map(os.path.lexists, names.values())):
+            break
+    return {old: old.rename(new) for old, new in names.items() if old.is_file()}
+
+
+def log_kept(names: dict[Path, Path]) -> None:
+    for old, new in names.items():
+        logging.getLogger("fcnkit").warning("kept the earlier %s as %s", old, new)
+
+
+def check_replaceable(path: Path, kind: str) -> None:
+    """For where a true mask may lie: to set that aside would damage a data set."""
+    if not may_replace(path, kind):
+        raise InputError(
+            f"{path} exists, and is not an unchanged {kind} from fcnkit, so it may be a true mask "
+            "or other work of yours; write to another place, or delete that file"
+        )
 
 
 def check_output(path: Path, suffixes: tuple[str, ...], *inputs: Path) -> None:
@@ -86,9 +138,7 @@ def _unwritable(path: Path, cause: str) -> InputError:
     return InputError(f"cannot write {path}: {cause}; choose another place or make room")
 
 
-def set_aside(path: Path) -> Path | None:
-    """Rename X.ext, if it exists, to the first free X.old1.ext, X.old2.ext and so on."""
-    if not path.exists():
-        return None
-    names = (path.with_stem(f"{path.stem}.old{number}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+def _have_same_bytes(draft: Path, path: Path) -> bool:
+    with suppress(OSError):
+        return filecmp.cmp(draft, path, shallow=False)
+    return False

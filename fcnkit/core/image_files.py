@@ -187,9 +187,9 @@ def _name_of(source: ImageSource) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
 
 
-def save_image(image: Image.Image, path: PathLike, **png_settings: Any) -> None:
+def save_image(image: Image.Image, path: PathLike, kind: str = "", **png_settings: Any) -> None:
     """Write atomically, as JPEG if the name says so and otherwise as PNG."""
-    with atomic_write(path) as file:
+    with atomic_write(path, kind) as file:
         if Path(path).suffix.lower() in (".jpg", ".jpeg"):
             image.save(file, "JPEG", quality=92)
         else:

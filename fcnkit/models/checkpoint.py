@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from fcnkit.core.errors import InputError, ModelError
-from fcnkit.core.files import PathLike, set_aside
+from fcnkit.core.files import PathLike, log_kept, set_aside
 from fcnkit.core.sizes import GRID
 from fcnkit.core.spec import ModelSpec, check_format
 from fcnkit.models.catalogue import check_backbone
 from fcnkit.models.foreign import build_network
 from fcnkit.models.network import Architecture, Network, TrainableNetwork
-from fcnkit.models.weights import load_weights, read_tensors, write_tensors
+from fcnkit.models.tensor_file import read_tensors, write_tensors
+from fcnkit.models.weights import load_weights
 
 CHECKPOINT_FORMAT = 1
 
@@ -66,16 +67,21 @@ class Checkpoint:
         }
         write_tensors(stored, path)
 
-    def save_keeping_the_old(self, path: Path) -> Path | None:
-        """Save, and return the new name of the file that was there, if one was."""
-        backup = set_aside(path)
+    def save_keeping_the_old(self, path: Path, *companions: Path) -> Path | None:
+        """No trained model is like another, so the old one is set aside, with its `companions`.
+
+        Returns the old model's new name, if there was one.
+        """
+        kept = set_aside(path, *companions)
         try:
             self.save(path)
         except BaseException:
-            if backup:
-                backup.replace(path)
+            for old, new in kept.items():
+                new.replace(old)
             raise
-        return backup
+        earlier = kept.pop(path, None)
+        log_kept(kept)
+        return earlier
 
 
 def is_ours(stored: Any) -> bool:

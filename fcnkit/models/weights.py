@@ -1,9 +1,6 @@
-"""Reading weight files without running their code, and ImageNet weights for the backbones."""
+"""Loading a state dict into a module, and ImageNet weights for the backbones."""
 
 import hashlib
-import io
-import re
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,63 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fcnkit.core.errors import ModelError, SetupError, require
-from fcnkit.core.files import PathLike, write_bytes
 from fcnkit.models.backbones import BACKBONES, Backbone
-
-
-class _Ignored:
-    """Stands in for the harmless things that real checkpoints hold beside their weights."""
-
-    def __init__(self, *_: object) -> None: ...
-
-    def __setstate__(self, _: object) -> None: ...
-
-
-_HARMLESS = [
-    "numpy.core.multiarray.scalar", "numpy.core.multiarray._reconstruct",
-    "numpy._core.multiarray.scalar", "numpy._core.multiarray._reconstruct",
-    "pathlib.PosixPath", "pathlib._local.PosixPath",
-    "pathlib.WindowsPath", "pathlib._local.WindowsPath",
-    "numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace",
-    "datetime.datetime", "datetime.date", "datetime.timedelta", "builtins.range",
-    "builtins.frozenset", "torch.torch_version.TorchVersion",
-]  # fmt: skip
-
-
-def read_tensors(path: Path) -> Any:
-    """The tensors and plain data in a `.safetensors` or `torch.save` file."""
-    if not path.is_file():
-        raise ModelError(f"{path} does not exist or is not a file; check the path")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            from safetensors.torch import load_file
-
-            return load_file(path)
-        with (
-            torch.serialization.safe_globals([(_Ignored, name) for name in _HARMLESS]),
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore")  # of old pickle protocols and TorchScript
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # unpickling damaged bytes can raise nearly anything
-        if named := re.search(r"GLOBAL ([\w.]+)|(TorchScript)", str(error)):
-            raise ModelError(
-                f"{path} holds code ({named[1] or named[2]}), as a whole pickled module does, and "
-                "fcnkit runs none from a file. If you trust it, save its weights alone:\n"
-                f"  model = torch.load({str(path)!r}, weights_only=False)\n"
-                "  torch.save(model.state_dict(), 'weights.pt')  # of a dict, save its weights' "
-                "entry"
-            ) from error
-        raise ModelError(
-            f"cannot read {path} ({type(error).__name__}): it is cut short, is no PyTorch file, "
-            "or was saved with another pickle_protocol than 2; copy or save it again"
-        ) from error
-
-
-def write_tensors(stored: dict[str, Any], path: PathLike) -> None:
-    buffer = io.BytesIO()  # torch.save would report a full disk as an obscure RuntimeError
-    torch.save(stored, buffer)
-    write_bytes(path, buffer.getvalue())
+from fcnkit.models.tensor_file import read_tensors
 
 
 def load_weights(

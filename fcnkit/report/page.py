@@ -65,7 +65,8 @@ def write_report(
     for heading, places in (("Best", ranked[::-1][:count]), ("Worst", ranked[:count])):
         parts += [f"<h2>{heading} images</h2><p>Image, prediction and truth.</p>"]
         parts += [_figure(split, place, scores.by_image[place], segment) for place in places]
-    write_bytes(path, "\n".join([*parts, "</html>"]).encode(errors="replace"))
+    kind = "training report" if history else "evaluation report"
+    write_bytes(path, "\n".join([*parts, "</html>"]).encode(errors="replace"), kind)
 
 
 def _chart(history: History, lines: Mapping[str, str], factor: float) -> str:

@@ -36,5 +36,5 @@ def plot_trade_off(points: Sequence[Point], least_miou: float, path: Path) -> No
     axes.set(xlabel="latency (ms an image)", ylabel="mIoU (%)")
     axes.set_xlim(0, 1.15 * max(point.milliseconds for point in points))
     axes.legend()
-    with atomic_write(path) as file:
+    with atomic_write(path, "plot") as file:
         figure.savefig(file, format="png", dpi=110)

@@ -40,11 +40,12 @@ class ModelFile:
         _check_graph(model, spec, path)
         return cls(str(path), model, spec, records)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, maker: str = "export") -> None:
         helper.set_model_props(
             self.onnx, {SPEC_KEY: json.dumps(self.spec.to_dict()), **self.records}
         )
-        write_bytes(path, self.onnx.SerializeToString())
+        form = self.spec.precision, self.spec.target, self.spec.raw, self.spec.extra
+        write_bytes(path, self.onnx.SerializeToString(), f"{maker} {form}")
 
     @cached_property
     def head(self) -> Head | None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fcnkit.runtime.engines.gpu.arrays import DeviceArray
 
 _BAND_PIXELS = 1 << 15  # which stay in the cache
+MASK_KIND = "predicted mask"
 PREDICTED = "model-labelled by fcnkit"  # in a saved mask, which tells it from one that is not
 
 
@@ -97,7 +98,7 @@ class Segmentation:
         check_output(Path(path), (".png",), *([self._source] if self._source else []))
         notes = PngInfo()
         notes.add_text("Comment", PREDICTED)
-        save_image(palette_image(self.mask, self.spec.palette), path, pnginfo=notes)
+        save_image(palette_image(self.mask, self.spec.palette), path, MASK_KIND, pnginfo=notes)
 
 
 def palette_image(mask: Pixels, palette: Sequence[Colour]) -> Image.Image:

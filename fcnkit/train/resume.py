@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fcnkit.core.errors import InputError, ModelError
+from fcnkit.core.files import SCRATCH
 from fcnkit.core.spec import check_format
-from fcnkit.models.weights import read_tensors, write_tensors
+from fcnkit.models.tensor_file import read_tensors, write_tensors
 from fcnkit.train.loop import Trainer
 
 RESUME_FORMAT = 1
@@ -18,7 +19,9 @@ class Progress:
     history: list[dict[str, float]] = field(default_factory=list)  # a record for each epoch done
 
     def save(self, trainer: Trainer, path: Path) -> None:
-        write_tensors({"format": RESUME_FORMAT, **asdict(self), "state": trainer.state()}, path)
+        write_tensors(
+            {"format": RESUME_FORMAT, **asdict(self), "state": trainer.state()}, path, SCRATCH
+        )
 
     def restore(self, trainer: Trainer, stored: Any, path: Path) -> None:
         check_format(stored, RESUME_FORMAT, path)

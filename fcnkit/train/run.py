@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fcnkit.core.errors import CheckFailedError, InputError, SetupError
-from fcnkit.core.files import check_output, write_bytes
+from fcnkit.core.files import SCRATCH, check_output, make_room, write_bytes
 from fcnkit.core.sizes import check_max_side
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import Dataset, read_dataset
@@ -36,6 +36,7 @@ VALIDATIONS = 4  # in a run, at most
 EPOCHS_A_VALIDATION = 6  # at least
 MAX_IMAGES_FROM_TRAIN = 16  # for the report, where there is no val
 MIN_STEPS_TO_LEARN = 100
+LIVE_LOG_SUFFIX = ".running.jsonl"  # an earlier model's log stays until the end
 
 log = logging.getLogger("fcnkit")
 
@@ -69,6 +70,8 @@ def train(
     with join_world() as world:
         if world.is_main:
             check_can_start(output, resume)
+            if not resume:
+                make_room(output.with_suffix(LIVE_LOG_SUFFIX), "log")
         dataset = read_dataset(data, ("train", "val"))
         spec = _announce(dataset, architecture.stride, max_side)
         torch.manual_seed(recipe.seed)
@@ -122,8 +125,7 @@ class _Run:
         distillation: Distillation | None,
     ) -> None:
         self._spec, self._world, self._output = checkpoint.spec, world, output
-        # An earlier model's log stays till the end.
-        self._live_log = output.with_suffix(".running.jsonl")
+        self._live_log = output.with_suffix(LIVE_LOG_SUFFIX)
         self._training, self._validation = dataset.splits["train"], dataset.splits["val"]
         examples, teacher, self._remark = TrainingSet(self._training), None, ""
         if distillation:
@@ -192,11 +194,10 @@ class _Run:
 
     def _save(self, scores: Scores, shown: Split) -> Trained:
         output, report = self._output, self._output.with_suffix(".html")
-        earlier_model = Checkpoint(self._trainer.result, self._spec).save_keeping_the_old(output)
-        for suffix in (".html", ".jsonl"):
-            if earlier_model and output.with_suffix(suffix).exists():
-                output.with_suffix(suffix).replace(earlier_model.with_suffix(suffix))
-        self._write_log(output.with_suffix(".jsonl"))
+        metrics = output.with_suffix(".jsonl")
+        checkpoint = Checkpoint(self._trainer.result, self._spec)
+        earlier_model = checkpoint.save_keeping_the_old(output, report, metrics)
+        self._write_log(metrics)
         self._live_log.unlink(missing_ok=True)
         title = f"{self._title}, {'val' if self._validation else 'train'}"
         history = self._progress.history
@@ -220,9 +221,8 @@ class _Run:
 
     def _write_log(self, path: Path) -> None:
         if self._world.is_main:
-            write_bytes(
-                path, "".join(f"{json.dumps(each)}\n" for each in self._progress.history).encode()
-            )
+            lines = "".join(f"{json.dumps(each)}\n" for each in self._progress.history)
+            write_bytes(path, lines.encode(), SCRATCH)  # any earlier file has been set aside
 
     def _segmenter(self) -> Segmenter:
         return Segmenter(TorchEngine(self._trainer.result, self._spec))

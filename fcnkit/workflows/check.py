@@ -60,7 +60,7 @@ def _draw(splits: dict[str, Split], sheet: Path) -> None:
     shown = (
         (training.samples[place].pair.image.name, *training[place]) for place in _varied(training)
     )
-    save_image(contact_sheet(shown, training.spec), sheet)
+    save_image(contact_sheet(shown, training.spec), sheet, "contact sheet")
 
 
 def _varied(split: Split) -> list[int]:

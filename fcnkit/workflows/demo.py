@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.files import write_bytes
+from fcnkit.core.files import make_room, write_bytes
 from fcnkit.core.sizes import Size
 from fcnkit.data.layouts.folders import VOC_IMAGES
 from fcnkit.data.options import DataOptions
@@ -14,6 +14,7 @@ from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.pipeline import export
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.ort import onnxruntime
+from fcnkit.runtime.segmentation import MASK_KIND
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.run import train
 from fcnkit.train.start import Start
@@ -59,5 +60,6 @@ def demo(folder: Path) -> Demo:
     timings = bench(model, ["auto"], options, Workload(sizes=[Size(320, 480)]))
     log.info("6/6 segmenting an image")
     image = data / VOC_IMAGES / "val000.jpg"
+    make_room(folder / "masks" / f"{image.stem}.png", MASK_KIND)
     masks = predict(model, [image], folder / "masks", "auto", options, overlay=True)
     return Demo(data, model, verdict, timings, masks.results[0]["overlay"])

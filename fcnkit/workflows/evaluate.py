@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from fcnkit.core.files import check_output
+from fcnkit.core.files import check_output, check_replaceable
 from fcnkit.core.image_files import save_image
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
@@ -16,6 +16,7 @@ from fcnkit.workflows.open_model import open_model, read_spec
 
 GRID_ROWS = 8
 _PAGES, _PICTURES = (".html", ".htm"), (".png", ".jpg", ".jpeg")
+_GRID_KIND = "comparison grid"
 
 log = logging.getLogger("fcnkit")
 
@@ -37,6 +38,8 @@ def evaluate(
             check_output(
                 report, _PAGES + _PICTURES, *(path for pair in split.pairs for path in pair.files)
             )
+            if report.suffix.lower() in _PICTURES:
+                check_replaceable(report, _GRID_KIND)
         scores = Scores.over(segment, split)
         if report and report.suffix.lower() in _PAGES:
             title = f"{model.name} on {dataset.layout.root.name}, {split_name}"
@@ -44,5 +47,5 @@ def evaluate(
         elif report:
             shown = split.part(slice(None, None, -(-len(split) // GRID_ROWS)))
             rows = [(image, segment(image).mask, truth) for image, truth in shown]
-            save_image(comparison_grid(rows, segment.spec), report)
+            save_image(comparison_grid(rows, segment.spec), report, _GRID_KIND)
     return scores.accuracy

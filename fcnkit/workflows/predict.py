@@ -71,7 +71,7 @@ def _written(result: Segmentation, paths: list[Path]) -> dict[str, Any]:
     if paths[1:]:
         from fcnkit.report.pictures import overlay_with_legend  # fonts are slow to import
 
-        save_image(overlay_with_legend(result), paths[1])
+        save_image(overlay_with_legend(result), paths[1], "overlay")
     record: dict[str, Any] = dict(zip(("mask", "overlay"), map(str, paths), strict=False))
     record["areas"] = {name: share for name, share in result.areas.items() if share}
     if result.spec.extra:

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.files import check_output, find_files
-from fcnkit.core.image_files import IMAGE_SUFFIXES, open_image
+from fcnkit.core.files import check_output, check_replaceable, find_files
+from fcnkit.core.image_files import IMAGE_SUFFIXES
 from fcnkit.data.video import VIDEO_SUFFIXES
-from fcnkit.runtime.segmentation import PREDICTED
+from fcnkit.runtime.segmentation import MASK_KIND
 
 MASK_SUFFIX, OVERLAY_SUFFIX, VIDEO_SUFFIX = ".png", ".overlay.jpg", ".overlay.mp4"
 _UNREAD = (".heic", ".heif", ".avif", ".gif")  # pictures too, so each is reported, not passed over
@@ -98,21 +98,8 @@ def _check_outputs(outputs: dict[Path, list[Path]]) -> None:
                 )
             with suppress(OSError):  # a name that is too long fails in its turn
                 check_output(path, (path.suffix,))
-        if (
-            paths[0].suffix == MASK_SUFFIX
-            and os.path.exists(paths[0])
-            and not _is_prediction(paths[0])
-        ):
-            raise InputError(
-                f"{paths[0]} exists and is no earlier prediction, so it may be a true mask; "
-                "give -o another folder, or delete the file"
-            )
-
-
-def _is_prediction(path: Path) -> bool:
-    with suppress(InputError), open_image(path) as image:
-        return image.info.get("Comment") == PREDICTED
-    return False
+                if path.suffix == MASK_SUFFIX:
+                    check_replaceable(path, MASK_KIND)
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fcnkit.core.errors import SetupError, require
-from fcnkit.core.files import cache_folder, write_bytes
+from fcnkit.core.files import SCRATCH, cache_folder, write_bytes
 from fcnkit.core.images import Pixels, resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
@@ -50,7 +50,7 @@ class FeatureCache:
         np.savez(
             file, values=(features / steps).round().to(torch.int8).numpy(), steps=steps.numpy()
         )
-        write_bytes(path, file.getvalue())
+        write_bytes(path, file.getvalue(), SCRATCH)
         self.computed += 1
         return path
 

@@ -14,7 +14,7 @@ from fcnkit.models import Checkpoint  # isort: skip  (first: it names the extra 
 import torch
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.files import check_output, set_aside
+from fcnkit.core.files import check_output
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
 from fcnkit.export.pipeline import default_output
 from fcnkit.importers.checkpoints import open_checkpoint
@@ -82,11 +82,8 @@ def tune(
 
     best = search.best
     checkpoint = Checkpoint(best.network, replace(original.spec, max_side=best.model.spec.max_side))
-    earlier_model = checkpoint.save_keeping_the_old(weights)
-    for path in (output, plot):
-        if backup := set_aside(path):
-            log.info("kept the earlier %s as %s", path, backup)
-    best.model.save(output)
+    earlier_model = checkpoint.save_keeping_the_old(weights, output, plot)
+    best.model.save(output, "tune")
     _plot(evaluator.trials, best.trial, budget, plot)
     return Tuned(
         [output, weights, plot], earlier_model, search.engine, len(validation),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fcnkit import __version__
 from fcnkit.core.errors import FcnkitError
-from fcnkit.core.files import CACHE_VARIABLE, cache_folder, write_bytes
+from fcnkit.core.files import CACHE_VARIABLE, SCRATCH, cache_folder, write_bytes
 from fcnkit.runtime.engines.tensorrt.files import BuiltEngine, Fingerprint
 
 MAX_ENTRIES = 32
@@ -33,7 +33,7 @@ def read_entry(key: object) -> bytes | None:
 def write_entry(key: object, content: bytes) -> None:
     """One file, replaced whole: of two processes that race, the later one simply wins."""
     try:
-        write_bytes(_entry_path(key), hashlib.sha256(content).digest() + content)
+        write_bytes(_entry_path(key), hashlib.sha256(content).digest() + content, SCRATCH)
     except FcnkitError as error:
         log.warning("not cached, so it will be built again (%s); set %s", error, CACHE_VARIABLE)
         return

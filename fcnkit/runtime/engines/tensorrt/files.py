@@ -3,12 +3,14 @@
 import hashlib
 import json
 import shlex
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from fcnkit.core.checksums import is_unchanged
 from fcnkit.core.errors import InputError, ModelError
-from fcnkit.core.files import atomic_write, write_bytes
+from fcnkit.core.files import SCRATCH, atomic_write, log_kept, set_aside, write_bytes
 from fcnkit.core.spec import ModelSpec, check_format
 from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.model_file import parse_json, read_model_bytes
@@ -94,10 +96,13 @@ class BuiltEngine:
         return cls.from_record(plan, read_model_bytes(record_path(path)), path)
 
     def save(self, path: Path) -> None:
-        with atomic_write(path) as file:  # neither file is replaced until both are written
+        kind = f"engine {self.fingerprint.precision} for {self.fingerprint.machine}"
+        with atomic_write(path, SCRATCH) as file:  # neither file is replaced until both are written
             file.write(self.plan)
             file.flush()
-            write_bytes(record_path(path), self.record())
+            if not _is_unchanged(path, kind):
+                log_kept(set_aside(path, record_path(path)))
+            write_bytes(record_path(path), self.record(), kind)
 
     def rebuild_command(self, path: Path) -> str:
         model = shlex.quote(str(path.parent / self.model_name))
@@ -105,6 +110,13 @@ class BuiltEngine:
             f"fcnkit build {model} --engine trt -o {shlex.quote(str(path))} "
             f"--precision {self.fingerprint.precision} {self.fingerprint.profile}"
         )
+
+
+def _is_unchanged(engine: Path, kind: str) -> bool:
+    """TensorRT's bytes have no place for a checksum, but their record holds their hash."""
+    with suppress(ModelError):
+        return is_unchanged(record_path(engine), kind) and bool(BuiltEngine.load(engine))
+    return False
 
 
 def record_path(engine: Path) -> Path:
