@@ -11,15 +11,20 @@ from typing import Any
 from torch import nn
 
 from fcnkit.core.errors import InputError
-from fcnkit.importers.state_dict import Tensors, state_dict_in
-from fcnkit.models.weights import load_weights, read_tensors
+from fcnkit.importers.state_dict import (
+    Tensors,
+    state_dict_in,
+    without_prefixes,
+    without_training_state,
+)
+from fcnkit.models.weights import load_weights
 
 _COUNT_NAMES = ("num_classes", "n_classes", "n_class", "classes", "num_class")
 
 
-def build_module(option: str, weights: Path, class_count: int | None) -> nn.Module:
-    """Call the user's function, and load the weights into the module that it returns."""
-    tensors = state_dict_in(read_tensors(weights), weights)
+def build_module(option: str, stored: Any, weights: Path, class_count: int | None) -> nn.Module:
+    """Call the user's function, and load what the file `weights` stored into its module."""
+    tensors = state_dict_in(stored, weights)
     place, _, name = option.rpartition(":")
     if not place or not name.isidentifier():
         raise InputError(f"--from is {option!r}; write FILE:FUNCTION, such as my_model.py:build")
@@ -40,14 +45,14 @@ def build_module(option: str, weights: Path, class_count: int | None) -> nn.Modu
     while hasattr(module, "_orig_mod") or isinstance(module, nn.DataParallel):
         module = getattr(module, "_orig_mod", None) or module.module
 
-    # The network's top layer may be called `module`; or the file adds a name, as Lightning's do.
     wanted = module.state_dict().keys()
+    # The network's own top layer may be called `module`, which is taken for a wrapper's prefix.
     variants = [
-        tensors,
-        {f"module.{key}": tensor for key, tensor in tensors.items()},
-        {key.partition(".")[2]: tensor for key, tensor in tensors.items()},
+        *without_prefixes(tensors),
+        {f"module.{key}": each for key, each in tensors.items()},
     ]
-    tensors = max(variants, key=lambda each: (len(each) == len(tensors), len(wanted & each.keys())))
+    tensors = max(variants, key=lambda each: len(wanted & each.keys()))
+    tensors = without_training_state(tensors, wanted)
     load_weights(module, tensors, weights, f"make {option} build the network that was trained")
     return module
 
@@ -71,7 +76,8 @@ def _call(build: Any, class_count: int | None, tensors: Tensors) -> Any:
 
 
 def _shapes(tensors: Tensors) -> list[tuple[int, ...]]:
-    return sorted(tuple(each.shape) for each in tensors.values() if each.ndim)
+    kept = without_training_state(tensors).values()
+    return sorted(tuple(each.shape) for each in kept if each.ndim)
 
 
 def _import(place: str) -> Any:

@@ -1,7 +1,6 @@
 """Recognising other people's checkpoints from their keys and shapes. docs/import.md lists them."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,17 +8,26 @@ from typing import Any
 
 import fcnkit.models  # noqa: F401  # isort: skip  (first: it names the extra that brings torch)
 
+import numpy as np
 import torch
 
 from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.spec import IMAGENET, Normalisation
+from fcnkit.core.voc import VOC_CLASSES
+from fcnkit.importers.metadata import Metadata, read_metadata
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import OutputForm
-from fcnkit.importers.state_dict import Tensors, state_dict_in
+from fcnkit.importers.state_dict import (
+    Tensors,
+    state_dict_in,
+    without_prefixes,
+    without_training_state,
+)
 from fcnkit.models.checkpoint import Checkpoint, is_ours
 from fcnkit.models.foreign import build_network
 from fcnkit.models.network import TORCHVISION_MODEL, Architecture, Network
-from fcnkit.models.weights import load_weights, read_tensors
+from fcnkit.models.tensor_file import read_tensors
+from fcnkit.models.weights import load_weights
 
 _CAFFE = Normalisation(
     tuple(level / 255 for level in (104.007, 116.669, 122.679)), (1 / 255,) * 3, "bgr"
@@ -34,9 +42,7 @@ class KnownLayout:
     tensors: Tensors  # by our network's names
     class_count: int
     normalisation: Normalisation = IMAGENET
-    file_names: Mapping[str, str] | None = (
-        None  # the file's name for each of ours, where they differ
-    )
+    file_names: Mapping[str, str] | None = None  # the file's own for our layers, if they differ
     aliases: tuple[str, ...] = ()  # what --arch may call it
 
 
@@ -48,7 +54,12 @@ def open_checkpoint(path: Path, options: ImportOptions | None = None) -> Checkpo
         return Checkpoint.from_stored(stored, path)
     layout = _recognise(stored, path, options.arch)
     form = OutputForm(channels=layout.class_count)
-    spec, notes = options.spec(form.class_count, layout.normalisation)
+    metadata = read_metadata(stored, path, form.class_count)
+    if not options.states_input:
+        _check_convention(layout.normalisation, metadata, path)
+    is_voc = form.class_count == len(VOC_CLASSES) and not metadata.other_dataset
+    names = metadata.classes or (VOC_CLASSES if is_voc else None)
+    spec, notes = options.spec(form.class_count, layout.normalisation, names)
     remedy = f"it looks like {layout.title}; if it is another network, build that with --from"
     with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
         model = build_network(layout.architecture, layout.class_count)
@@ -56,6 +67,19 @@ def open_checkpoint(path: Path, options: ImportOptions | None = None) -> Checkpo
         if layout.class_count == 1:
             model = _with_background(model)
     return Checkpoint(model.eval(), spec, [f"network: {layout.title}", *notes, *form.notes])
+
+
+def _check_convention(convention: Normalisation, metadata: Metadata, path: Path) -> None:
+    """The file's own numbers are not used, as it does not say their channel order or scale."""
+    for stored, usual in ((metadata.mean, convention.mean), (metadata.std, convention.std)):
+        if stored and not any(
+            np.allclose(stored, np.multiply(usual, scale), rtol=0.01) for scale in (1, 255)
+        ):
+            raise InputError(
+                f"{path} records the mean {metadata.mean} and the std {metadata.std}, which this "
+                "network does not usually have; state what training used with --mean and --std, "
+                f"in `fcnkit export {path}`"
+            )
 
 
 def _with_background(model: Network) -> Network:
@@ -69,10 +93,7 @@ def _with_background(model: Network) -> Network:
 def _recognise(stored: Any, path: Path, arch: str | None) -> KnownLayout:
     tensors = state_dict_in(stored, path)
     saved_arch = stored.get("arch") if isinstance(stored.get("arch"), str) else None
-    # Lightning, for one, saves the network under an attribute's name.
-    tops = Counter(key.partition(".")[0] for key in tensors)
-    inside = re.compile(rf"^{re.escape(tops.most_common(1)[0][0])}\.(?:module\.|_orig_mod\.)*")
-    for keys in (tensors, {inside.sub("", key): val for key, val in tensors.items()}):
+    for keys in map(without_training_state, without_prefixes(tensors)):
         found = _torchvision(keys) or _tutorial(keys) or _paper(keys, path, arch or saved_arch)
         if found:
             break

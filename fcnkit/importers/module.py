@@ -18,9 +18,11 @@ from fcnkit.core.sizes import GRID, Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.importers.builder import build_module
 from fcnkit.importers.checkpoints import open_checkpoint
+from fcnkit.importers.metadata import read_metadata
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import MAIN_OUTPUTS, TRIAL_SIZES, OutputForm, main_output_index
 from fcnkit.models.reference import numpy_scores
+from fcnkit.models.tensor_file import read_tensors
 from fcnkit.models.weights import weights_hash
 from fcnkit.runtime.graph.edit import IMAGE, OPSET
 
@@ -65,11 +67,14 @@ class ModuleSource:
         if options.arch:
             raise InputError("--from builds the network, so there is none for --arch to choose")
         options.normalisation()  # if it is missing, say so before the user's code runs
+        stored = read_tensors(path)
         with torch.random.fork_rng(devices=[]):
-            module = build_module(options.builder, path, options.class_count)
+            module = build_module(options.builder, stored, path, options.class_count)
         adapted = AdaptedModule(module)
-        spec, notes = options.spec(adapted.main.form.class_count)
-        return cls(adapted, spec, notes + adapted.main.form.notes)
+        form = adapted.main.form
+        names = read_metadata(stored, path, form.class_count).classes
+        spec, notes = options.spec(form.class_count, names=names)
+        return cls(adapted, spec, notes + form.notes)
 
     def scores(self, images: Pixels) -> Floats:
         return numpy_scores(self.module, self.spec, images)

@@ -73,9 +73,15 @@ class ImportOptions:
         return Normalisation(mean or default.mean, std or default.std, imagenet.channels)
 
     def spec(
-        self, class_count: int, convention: Normalisation | None = None
+        self,
+        class_count: int,
+        convention: Normalisation | None = None,
+        names: tuple[str, ...] | None = None,
     ) -> tuple[ModelSpec, list[str]]:
-        """The spec, and a note on where each part came from. Known layouts have a convention."""
+        """The spec, and a note on where each part came from.
+
+        Known layouts have a `convention`. `names` are the classes that the file itself suggests.
+        """
         check_class_count(class_count)
         stated = None if self.classes is None else parse_classes(self.classes)
         mean, std, channels = self.normalisation(convention)
@@ -88,8 +94,11 @@ class ImportOptions:
         names_from = "numbered, as --classes names none"
         if self.fallback and len(self.fallback.classes) == class_count:
             spec, names_from = self.fallback, _UNCHECKED
-        elif convention and class_count == len(VOC_CLASSES):
-            spec, names_from = ModelSpec(VOC_CLASSES), "VOC's"
+        elif names:
+            spec, names_from = (
+                ModelSpec(names),
+                "VOC's" if names == VOC_CLASSES else "from the file",
+            )
         if stated and stated.names:
             spec, names_from = replace(spec, classes=stated.names), "from --classes"
         palette = (stated and stated.colours) or spec.palette
