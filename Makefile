@@ -3,10 +3,12 @@ DATA := $(or $(FCNKIT_TEST_DATA),../shared/data)
 VOC ?= $(DATA)/voc-subset
 UNLABELLED ?= $(DATA)/voc-unlabelled
 BIN := .venv/bin
+COMPILER := .gpu_cache/compiler
+KERNELS := fcnkit/runtime/engines/gpu
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-heavy lint models tuned taught race race-training race-runtime gpu-check arm-check
+.PHONY: demo test test-heavy lint models tuned taught race race-training race-runtime gpu-check gpu-dry-run kernels arm-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
@@ -68,6 +70,16 @@ gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check
 
 # The wheel on aarch64, under QEMU. Its downloads stay in .arm_cache/.
+gpu-dry-run: .venv/dev-ready
+	$(BIN)/python -m checks.gpu_dry_run
+
+# After a change to kernel_source.py. CUDA 12.6's compiler writes PTX that JetPack 6 can load.
+kernels:
+	$(PYTHON) -m venv $(COMPILER)
+	$(COMPILER)/bin/pip install --quiet "numba-cuda[cu12]==0.30.*" "cuda-toolkit==12.6.*"
+	$(COMPILER)/bin/python $(KERNELS)/kernel_source.py
+	$(COMPILER)/lib/*/site-packages/nvidia/cuda_nvcc/bin/ptxas -arch sm_87 -o /dev/null $(KERNELS)/kernels.ptx
+
 arm-check:
 	$(PYTHON) checks/arm.py
 

@@ -33,7 +33,11 @@ def on_grid(network: Script) -> Script:
     def script(images: np.ndarray) -> np.ndarray:
         height, width = images.shape[1:3]
         if height % 32 or width % 32:
-            images = np.pad(images, ((0, 0), (0, -height % 32), (0, -width % 32), (0, 0)), "edge")
+            padded = np.empty((len(images), height + -height % 32, width + -width % 32, 3), "u1")
+            grey = np.tile(np.uint8([124, 116, 104]), (padded.shape[2], 1))  # ImageNet's mean
+            padded[:, :height, :width] = images
+            padded[:, :height, width:], padded[:, height:] = grey[width:], grey
+            images = padded
         return network(images)[:, :height, :width]
 
     return script
@@ -126,7 +130,7 @@ def fcnkit_script(path: Path, form: str) -> Script:
 
     engine = CpuEngine(ModelFile.load(path))
     if form == "trunk":  # up to the scores; what it returns is no mask
-        return lambda images: engine._run(pad(images), engine._session)[0]
+        return lambda images: engine._run(pad(images, engine.spec.padding), engine._session)[0]
     segment = Segmenter(engine)
     return lambda images: (
         segment(images[0]).mask[None] if len(images) == 1 else engine.masks(images)

@@ -82,7 +82,7 @@ def stock(library: str, raw: ModelFile, size: Size) -> Script:
     mean, std = np.float32(raw.spec.mean), np.float32(raw.spec.std)
 
     def segment(image: Pixels) -> np.ndarray:
-        floats = (pad(image[None]).astype(np.float32) / 255 - mean) / std
+        floats = (pad(image[None], raw.spec.padding).astype(np.float32) / 255 - mean) / std
         source.copy_(torch.from_numpy(np.ascontiguousarray(floats.transpose(0, 3, 1, 2))))
         launch()
         return scores.copy_(target).numpy().argmax(1)[0, : size.height, : size.width]
@@ -105,7 +105,7 @@ def careful(library: str, raw: ModelFile, size: Size) -> Script:
     offset, scale = normalisation(raw.spec)
 
     def segment(image: Pixels) -> np.ndarray:
-        pinned[:] = pad(image[None]).transpose(0, 3, 1, 2)
+        pinned[:] = pad(image[None], raw.spec.padding).transpose(0, 3, 1, 2)
         np.subtract(pinned, offset, out=pinned)
         np.multiply(pinned, scale, out=pinned)
         return round_trip()
@@ -133,7 +133,7 @@ def compiled_pytorch(checkpoint: Checkpoint, size: Size) -> Script:
     pinned, round_trip = _pinned_round_trip(source, target, launch, size)
 
     def segment(image: Pixels) -> np.ndarray:
-        pad_into(pinned, image[None])
+        pad_into(pinned, image[None], checkpoint.spec.padding)
         return round_trip()
 
     return segment

@@ -50,7 +50,7 @@ def prepare(folder: Path, checkpoint: Checkpoint, calibration: list[Path]) -> No
     converter.in_float().save(folder / "fcnkit-fp32.onnx")
     converter.in_float(raw=True).save(folder / "fp32-stock.onnx")
     converter.in_int8(calibration, "cpu").save(folder / "fcnkit-int8.onnx")
-    images = [pad(read_image(path)[None]) for path in calibration]
+    images = [pad(read_image(path)[None], converter.source.spec.padding) for path in calibration]
     _quantise_for_onnxruntime(folder, images)
     _quantise_for_openvino(folder, images)
     for stock in folder.glob("*-stock.onnx"):

@@ -18,10 +18,10 @@ from fcnkit.core.images import Pixels
 from fcnkit.core.sizes import Size
 from fcnkit.export.convert import Converter
 from fcnkit.importers.module import ModuleSource
-from fcnkit.measure.latency import race
+from fcnkit.measure.latency import measure, race
 from fcnkit.measure.verification import Case, mosaics
 from fcnkit.models import Architecture
-from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.engines.base import Engine, EngineOptions, SizeRange
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.engine import GpuEngine, mask_shapes
 from fcnkit.runtime.engines.gpu.graph import gpu_graph
@@ -34,6 +34,7 @@ SIZES = (Size(320, 480), Size(1080, 1920))
 BURST = 100  # frames in each timed call, for the rows that give a rate
 PEERS = {"stock": 3.0, "careful": 2.0, "pytorch": 1.0}  # and how many times faster we aim to be
 STREAM_TARGET = 0.9
+MAX_SIDE = 512  # for the time of a frame that is shrunk
 
 
 def race_gpu(engine_names: list[str]) -> bool:
@@ -43,18 +44,30 @@ def race_gpu(engine_names: list[str]) -> bool:
         checkpoint, weights = checkpoint_for(architecture)
         converter = Converter(ModuleSource(checkpoint.model, checkpoint.spec))
         model, raw = (at_precision(converter.in_float(raw=raw), "fp16") for raw in (False, True))
-        engines = [open_engine(model, name, EngineOptions()) for name in engine_names]
         pytorch = cache(partial(gpu_peers.compiled_pytorch, checkpoint))
-        for size, engine in itertools.product(SIZES, engines):
+        for size, name in itertools.product(SIZES, engine_names):
             row = {"model": str(architecture), "weights": weights, "size": str(size)}
             frames = list(next(mosaics(model.probes, [Case(4, size)])))
             try:
-                row |= _race(engine, model, raw, pytorch(size), frames)
+                with _built_for(size, model, name) as engine:
+                    row |= _race(engine, model, raw, pytorch(size), frames)
+                row["ms"]["shrunk"] = _shrunk_ms(model, name, frames[0])
             except Exception as error:
                 traceback.print_exc()
-                row, whole = row | {"engine": engine.name, "error": repr(error)[:500]}, False
+                row, whole = row | {"engine": name, "error": repr(error)[:500]}, False
             print(json.dumps(row), flush=True)
     return whole
+
+
+def _built_for(size: Size, model: ModelFile, name: str) -> Engine:
+    """As the peers are, for the one size."""
+    return open_engine(model, name, EngineOptions(size_range=SizeRange(size, size, size)))
+
+
+def _shrunk_ms(model: ModelFile, name: str, frame: Pixels) -> float:
+    with _built_for(Size(*frame.shape[:2]).shrunk(MAX_SIDE), model, name) as engine:
+        segment = Segmenter(engine, max_side=MAX_SIDE)
+        return round(measure(lambda: segment(frame).mask, 0.3).p50_ms, 3)
 
 
 def _race(
@@ -81,8 +94,10 @@ def _race(
     bursts = {
         "stream": stream,
         "engine_alone": partial(_engine_alone, engine, size),
-        "head_alone": _head_alone(engine.name, model, size),
+        "written_head_alone": _written_head_alone(engine.name, model, size),
     }
+    if engine.head_stride:
+        bursts["fused_head_alone"] = _fused_head_alone(engine, size)
     ms = {name: each.p50_ms for name, each in race(single, 5, 0.03, 2).items()}
     ms |= {name: each.p50_ms / BURST for name, each in race(bursts, 3, 0).items()}
     ratios = {peer: ms[peer] / ms["fcnkit"] for peer in PEERS}
@@ -102,14 +117,31 @@ def _engine_alone(engine: GpuEngine, size: Size) -> None:
         engine.pipeline.launcher.graphs[mask_shapes(1, size, engine.spec)],
         engine.pipeline.compute,
     )
-    for _ in range(BURST):
-        compute.replay(graph)
-    compute.wait()
+    with engine.gpu.selected():
+        for _ in range(BURST):
+            compute.replay(graph)
+        compute.wait()
 
 
-def _head_alone(library: str, model: ModelFile, size: Size) -> gpu_peers.Launch:
+def _fused_head_alone(engine: GpuEngine, size: Size) -> gpu_peers.Launch:
+    kernels, stream, stride = engine.pipeline.kernels, engine.pipeline.compute, engine.head_stride
+    shape = (1, len(engine.spec.classes), *(side // stride for side in size.padded()))
+    scores = torch.randn(shape, device="cuda")
+    masks = torch.empty(size.padded(), dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+
+    def burst() -> None:
+        with engine.gpu.selected():
+            for _ in range(BURST):
+                kernels.head(stream, masks.data_ptr(), scores.data_ptr(), shape, stride)
+            stream.wait()
+
+    return burst
+
+
+def _written_head_alone(library: str, model: ModelFile, size: Size) -> gpu_peers.Launch:
     assert model.head
-    graph = gpu_graph(model)
+    graph = gpu_graph(model, cut_head=False)
     shape = (1, model.head.classes, *(side // model.head.stride for side in size.padded()))
     head = assemble(graph, graph.graph.node, inputs=[model.head.scores_info()])
     source = torch.randn(shape, dtype=torch.half, device="cuda")

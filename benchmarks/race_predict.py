@@ -20,8 +20,8 @@ import sys, numpy as np, onnxruntime
 from PIL import Image
 image = np.asarray(Image.open(sys.argv[2]).convert("RGB"))
 height, width, _ = image.shape
-image = np.pad(image, ((0, -height % 32), (0, -width % 32), (0, 0)), "edge")
 batch = ((image / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype("float32")
+batch = np.pad(batch, ((0, -height % 32), (0, -width % 32), (0, 0)))
 session = onnxruntime.InferenceSession(sys.argv[1])
 scores = session.run(None, {"image": batch.transpose(2, 0, 1)[None]})
 Image.fromarray(scores[0][0].argmax(0)[:height, :width].astype("uint8")).save(sys.argv[3])

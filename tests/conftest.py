@@ -1,11 +1,15 @@
 import os
+import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
 
+from checks.simulated_gpu import stubs
+from checks.simulated_gpu.driver import DRIVER_FUNCTIONS, Driver
 from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import export
@@ -78,12 +82,26 @@ def shapes(tmp_path):
     return tmp_path / "shapes"
 
 
-@pytest.fixture
-def simulated_cuda(monkeypatch):
-    skip_with_a_gpu()  # the real bindings must never be given simulated addresses
-    pytest.importorskip("cuda.bindings")
-    from tests.simulated_gpu import SimulatedRuntime
+@pytest.fixture(scope="session")
+def _simulated_bindings():
+    """Only cuda-bindings finds it, so PyTorch and TensorRT still see a machine with no driver."""
+    skip_with_a_gpu()  # the real driver must never be given simulated addresses
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("the simulated GPU needs Linux and a C compiler")
+    bindings = pytest.importorskip("cuda.bindings.driver")
+    Driver.library = stubs.load_stub("libsimulated.so", DRIVER_FUNCTIONS)
+    found = SimpleNamespace(_handle_uint=Driver.library._handle)
+    stubs.device = Driver()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cuda.bindings._internal.driver.load_nvidia_dynamic_lib", lambda name: found)
+        bindings.cuInit(0)  # which looks up every function, for good
+    return bindings
 
-    runtime = SimulatedRuntime()
-    monkeypatch.setattr(device, "cuda_runtime", lambda extra: runtime)
-    return runtime
+
+@pytest.fixture
+def simulated_cuda(_simulated_bindings, monkeypatch):
+    monkeypatch.setattr(device, "cuda_driver", lambda extra: _simulated_bindings)
+    stubs.device.reset()
+    yield stubs.device
+    stubs.device.failures.clear()
+    assert stubs.device.faults == []

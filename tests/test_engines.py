@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from checks.simulated_gpu.network import SimulatedEngine
 from fcnkit import InputError, Segmenter
 from fcnkit.core.errors import CheckFailedError
 from fcnkit.measure.verification import compare
@@ -20,8 +21,6 @@ from tests.helpers import GPU_ENGINES, change_constant, edited, nodes, skip_with
 def engine(request, tiny):
     if request.param == "simulated":
         request.getfixturevalue("simulated_cuda")
-        from tests.simulated_gpu import SimulatedEngine
-
         opened = SimulatedEngine(ModelFile.load(tiny), Gpu(0))
     else:
         skip_without(request.param)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from torch.nn.functional import interpolate, pad
+from torch.nn.functional import interpolate
 
 from fcnkit import CheckFailedError, InputError, ModelError, ModelSpec, Segmenter
 from fcnkit.core.sizes import Size
@@ -48,8 +48,12 @@ def caffe(pixels):
 
 @torch.no_grad()
 def their_output(network, image, prepare=imagenet):
-    inputs = prepare(torch.tensor(image).float()).permute(2, 0, 1)[None]
-    output = network(pad(inputs, (0, -image.shape[1] % 32, 0, -image.shape[0] % 32), "replicate"))
+    size = Size(*image.shape[:2])
+    black, white = prepare(torch.zeros(3)), prepare(torch.full([3], 255.0))
+    colour = 255 * black / (black - white)  # which `prepare` takes to zero
+    padded = (colour.flip(0) if prepare is caffe else colour).round().repeat(*size.padded(), 1)
+    padded[: size.height, : size.width] = torch.tensor(image)
+    output = network(prepare(padded).permute(2, 0, 1)[None])
     return (output["out"] if isinstance(output, dict) else output)[
         ..., : image.shape[0], : image.shape[1]
     ]

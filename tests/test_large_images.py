@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from checks.simulated_gpu.network import SimulatedEngine
 from fcnkit import InputError, ModelSpec, Segmenter
 from fcnkit.export import export
 from fcnkit.models.reference import numpy_scores
@@ -111,8 +112,6 @@ def test_a_far_larger_image_is_mentioned_once(tiny, tmp_path, caplog):
 def test_the_second_output_is_pytorchs_and_outlives_its_segmenter(model, engine, request):
     if engine == "simulated":
         request.getfixturevalue("simulated_cuda")
-        from tests.simulated_gpu import SimulatedEngine
-
         opened = SimulatedEngine(ModelFile.load(model), Gpu(0))
     else:
         skip_without(engine)

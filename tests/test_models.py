@@ -16,7 +16,7 @@ from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
-from fcnkit.runtime.engines.gpu.graph import gpu_graph
+from fcnkit.runtime.engines.gpu.graph import fusable_stride, gpu_graph
 from fcnkit.runtime.engines.tensorrt.build import build_engine, fingerprint
 from fcnkit.runtime.engines.tensorrt.library import find_tensorrt
 from fcnkit.runtime.engines.tensorrt.profile import Profile
@@ -62,9 +62,8 @@ def test_tensorrt_builds_both_precisions(forms):
     trt, sizes = find_tensorrt(), {}
     for model, precision in ((forms[1], "fp32"), (forms[1], "fp16"), (forms[2], "fp32")):
         marks = fingerprint(model, precision, Profile(), trt, None)
-        sizes["raw" if model.spec.raw else precision] = len(
-            build_engine(model, marks, trt, None).plan
-        )
+        built = build_engine(model, marks, trt, None, fusable_stride(model))
+        sizes["raw" if model.spec.raw else precision] = len(built.plan)
     weights = sum(each.numel() for each in forms[0].model.parameters())
     # In so small an engine as MobileNetV3's, the kernels take a real share.
     kernels = 4e6 if forms[0].model.architecture.backbone == "mobilenetv3" else 0
@@ -76,7 +75,7 @@ def test_graphs_keep_tensorrt_10s_rules(forms):
     for model in (forms[1], at_precision(forms[1], "fp16")):
         checker.check_model(model.onnx)
         assert tensorrt_10_violations(model.onnx) == []
-        assert tensorrt_10_violations(gpu_graph(model)) == []
+        assert tensorrt_10_violations(gpu_graph(model, cut_head=False)) == []
 
 
 def tensorrt_10_violations(model):

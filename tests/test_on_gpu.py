@@ -6,18 +6,20 @@ import numpy as np
 import pytest
 import torch
 
+from checks.gpu_dry_run.models import IMPORTED, untrained
 from fcnkit import Segmenter
 from fcnkit.core.sizes import Size
 from fcnkit.data.finding import photographs
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export.convert import Converter
 from fcnkit.importers.module import ModuleSource
-from fcnkit.measure.verification import CASES, MEDIUM, compare, mosaics
+from fcnkit.measure.verification import CASES, MEDIUM, Case, compare, mosaics
 from fcnkit.models import Checkpoint
 from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
+from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import expect_right
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import fcnkit, lively_checkpoint, skip_without
@@ -48,9 +50,30 @@ def test_parity(name, architecture):
     model = Converter(ModuleSource(checkpoint.model, checkpoint.spec)).in_float()
     engines = [open_engine(model, name, EngineOptions(precision=p)) for p in ("fp32", "fp16")]
     batches = mosaics(model.probes, [*CASES, *[MEDIUM] * 3])  # the last one is a CUDA graph
+    fused = architecture.upsample == "bilinear"
+    assert [bool(engine.head_stride) for engine in engines] == [fused, fused]
     reference = partial(numpy_scores, checkpoint.model, checkpoint.spec)
     assert [parity.faults for parity in compare(engines, reference, batches)] == [[], []]
     assert all(engine.pipeline.launcher.graphs for engine in engines)
+
+
+@pytest.mark.parametrize("network", IMPORTED)
+def test_parity_of_imported_networks(name, network):
+    if network == "unet":
+        pytest.importorskip("segmentation_models_pytorch")
+    source = untrained(network)
+    model = Converter(source).in_float()
+    engines = [open_engine(model, name, EngineOptions(precision=p)) for p in ("fp32", "fp16")]
+    batches = mosaics(model.probes, [*CASES, *[MEDIUM] * 3])
+    assert [parity.faults for parity in compare(engines, source.scores, batches)] == [[], []]
+    assert all(engine.pipeline.launcher.graphs for engine in engines)
+
+
+def test_a_shrunk_camera_frame_agrees_with_the_cpu_engine(name, exported):
+    (frames,) = mosaics(ModelFile.load(exported).probes, [Case(1, Size(1080, 1920))])
+    on_gpu, on_cpu = (Segmenter(exported, each, max_side=512) for each in (name, "cpu"))
+    on_gpu.warm_up((1080, 1920))
+    assert np.mean(on_gpu(frames[0]).mask == on_cpu(frames[0]).mask) >= 0.995
 
 
 def test_commands(name, exported, exported_raw, checkpoint):

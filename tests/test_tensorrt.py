@@ -13,14 +13,19 @@ import pytest
 from onnx import helper
 from PIL import Image
 
+from checks.simulated_gpu.network import SimulatedExecutor, cpu_session
 from fcnkit import CheckFailedError, InputError, ModelError, Segmenter
 from fcnkit.core.sizes import Size
+from fcnkit.runtime.engines.gpu.device import Gpu
+from fcnkit.runtime.engines.gpu.graph import gpu_graph
+from fcnkit.runtime.engines.gpu.kernels import Kernels
 from fcnkit.runtime.engines.tensorrt import cache, library
 from fcnkit.runtime.engines.tensorrt import engine as trt_engine
-from fcnkit.runtime.engines.tensorrt.build import build_engine
+from fcnkit.runtime.engines.tensorrt.build import build_engine, fingerprint
 from fcnkit.runtime.engines.tensorrt.files import BuiltEngine
 from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.model_file import ModelFile
+from fcnkit.workflows.engine_checks import any_size, camera_frames_shrunk
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import change_constant, edited, fcnkit, nodes, skip_with_a_gpu
 
@@ -39,20 +44,20 @@ def engine_file(tiny, tmp_path):
 @pytest.fixture
 def builds(simulated_cuda, tiny, tmp_path, monkeypatch):
     """Each model that gets built. The simulated device runs the last of them, or else `tiny`."""
-    from tests.simulated_gpu import SimulatedExecutor, cpu_session
-
     models = []
 
-    def build(model, marks, trt, gpu):
-        models.append(model)
-        return build_engine(model, marks, trt, None)
+    def build(model, marks, trt, gpu, head_stride):
+        models.append((model, head_stride))
+        return build_engine(model, marks, trt, None, head_stride)
+
+    def load(*_):
+        model, head_stride = [(ModelFile.load(tiny), 8), *models][-1]
+        return cpu_session(gpu_graph(model, cut_head=bool(head_stride)).SerializeToString())
 
     monkeypatch.setenv("FCNKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(trt_engine, "build_engine", build)
     monkeypatch.setattr(trt_engine, "Context", SimulatedExecutor)
-    monkeypatch.setattr(
-        trt_engine, "LoadedEngine", lambda *_: cpu_session([ModelFile.load(tiny), *models][-1])
-    )
+    monkeypatch.setattr(trt_engine, "LoadedEngine", load)
     return models
 
 
@@ -68,7 +73,7 @@ def test_profiles_round_up_and_fit_their_defaults():
 
 def test_an_engine_file_is_the_vendors_own_bytes(engine_file, tiny):
     built, trt = BuiltEngine.load(engine_file), library.find_tensorrt()
-    vendors = build_engine(ModelFile.load(tiny), built.fingerprint, trt, None).plan
+    vendors = build_engine(ModelFile.load(tiny), built.fingerprint, trt, None, 8).plan
     assert (engine_file.read_bytes()[:16], engine_file.stat().st_size) == (
         vendors[:16],
         len(vendors),
@@ -172,6 +177,51 @@ def test_an_engine_that_fails_its_probes_is_neither_used_nor_cached(builds, tiny
     with pytest.raises(CheckFailedError, match="fails its probes"):
         Segmenter(edited(tiny, tmp_path / "wrong.onnx", negate), "trt")
     assert not cache.cache_folder().exists()
+
+
+@pytest.mark.parametrize("fault", ["wrong head", "wrong resizing", "no module"])
+def test_a_card_on_which_our_kernels_fail_runs_the_head_as_written(
+    builds, tiny, simulated_cuda, monkeypatch, caplog, fault
+):
+    if fault == "no module":
+        simulated_cuda.failures["cuModuleLoadData"] = 218  # invalid PTX
+    else:
+        monkeypatch.setattr(
+            Kernels, "head" if fault == "wrong head" else "enlarge", lambda *_: None
+        )
+    for _ in range(2):
+        engine = Segmenter(tiny, "trt")._engine
+    assert [head_stride for _, head_stride in builds] == [8, None]
+    assert caplog.text.count("the head runs as written") == 1
+    any_size(engine)
+    camera_frames_shrunk(engine)
+
+
+def test_an_engine_file_of_format_1_gives_masks_itself(engine_file, builds, tiny):
+    record = engine_file.with_suffix(".engine.json")
+    stored = json.loads(record.read_text())
+    assert (stored["format"], stored.pop("head_stride")) == (2, 8)
+    record.write_text(json.dumps(stored | {"format": 1}))
+    builds.append((ModelFile.load(tiny), None))
+    assert Segmenter(engine_file)._engine.head_stride is None
+
+
+def test_the_workspace_is_capped_and_oversized_tensors_are_refused(
+    tiny, simulated_cuda, monkeypatch
+):
+    model, trt, limits = ModelFile.load(tiny), library.find_tensorrt(), []
+    marks = fingerprint(model, None, Profile.of(max_batch=146), trt, None)
+    with pytest.raises(InputError, match=r"--max-batch 146.*\[146, 4, 1920, 1920\]"):
+        build_engine(model, marks, trt, None, None)
+
+    def stop(config, pool, size):
+        limits.append(size)
+        raise KeyboardInterrupt  # the rest needs a GPU
+
+    monkeypatch.setattr(trt.api.IBuilderConfig, "set_memory_pool_limit", stop)
+    with pytest.raises(KeyboardInterrupt):
+        build_engine(model, marks, trt, Gpu(0), 8)  # without the head, the same batch fits
+    assert limits == [Gpu(0).free_bytes() // 2]
 
 
 def test_processes_that_race_leave_a_whole_entry(engine_file, tmp_path, monkeypatch):

@@ -29,26 +29,28 @@ def jetson(depth=18, classes=5):
 
 
 class Paper(nn.Module):
-    def __init__(self, stride, at_once=False, classes=5):
+    def __init__(self, stride, at_once=False, classes=5, width=64):
+        """`width` is the first stage's channels."""
         super().__init__()
         self.stride, self.factors = stride, (0.01, 0.0001) if at_once else (1, 1)
-        self.stages, width = [], 3
-        for stage, (count, out) in enumerate([(2, 64), (2, 128), (3, 256), (3, 512), (3, 512)], 1):
+        self.stages, inputs = [], 3
+        for stage, (count, times) in enumerate([(2, 1), (2, 2), (3, 4), (3, 8), (3, 8)], 1):
             self.stages.append([f"conv{stage}_{place + 1}" for place in range(count)])
             for name in self.stages[-1]:
-                setattr(self, name, nn.Conv2d(width, out, 3, padding=100 if width == 3 else 1))
-                width = out
-        self.fc6, self.fc7 = nn.Conv2d(512, 4096, 7), nn.Conv2d(4096, 4096, 1)
-        self.score_fr = nn.Conv2d(4096, classes, 1)
+                padding = 100 if inputs == 3 else 1
+                setattr(self, name, nn.Conv2d(inputs, times * width, 3, padding=padding))
+                inputs = times * width
+        self.fc6, self.fc7 = nn.Conv2d(inputs, 64 * width, 7), nn.Conv2d(64 * width, 64 * width, 1)
+        self.score_fr = nn.Conv2d(64 * width, classes, 1)
         factors = {32: {"upscore": 32}, 16: {"upscore2": 2, "upscore16": 16}}
         for name, by in factors.get(
             stride, {"upscore2": 2, "upscore_pool4": 2, "upscore8": 8}
         ).items():
             setattr(self, name, nn.ConvTranspose2d(classes, classes, 2 * by, by, bias=False))
         if stride <= 16:
-            self.score_pool4 = nn.Conv2d(512, classes, 1)
+            self.score_pool4 = nn.Conv2d(8 * width, classes, 1)
         if stride == 8:
-            self.score_pool3 = nn.Conv2d(256, classes, 1)
+            self.score_pool3 = nn.Conv2d(4 * width, classes, 1)
         for layer in self.children():
             if isinstance(layer, nn.Conv2d):
                 layer.weight.data *= 6**0.5  # keeps the signal's size

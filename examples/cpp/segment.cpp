@@ -2,6 +2,8 @@
 #include <onnxruntime_cxx_api.h>
 
 #include <algorithm>
+#include <cmath>
+#include <cstdio>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -28,13 +30,20 @@ int main(int argc, char** argv) try {
   std::vector<char> rgb(height * width * 3);
   if (!in.ignore().read(rgb.data(), rgb.size())) throw std::runtime_error("the image is cut short");
 
-  // Pad the bottom and right to a multiple of 32, repeating the edge pixel.
+  // Pad the bottom and right to a multiple of 32, with the mean colour.
+  const std::string text(spec.get());
+  double mean[3];
+  if (std::sscanf(text.c_str() + text.find("\"mean\": ["), "\"mean\": [%lf, %lf, %lf", mean, mean + 1, mean + 2) != 3)
+    throw std::runtime_error("the spec has no mean");
+  if (text.find("\"channels\": \"bgr\"") != std::string::npos) std::swap(mean[0], mean[2]);
   const int64_t shape[] = {1, (height + 31) / 32 * 32, (width + 31) / 32 * 32, 3};
   auto image = Ort::Value::CreateTensor<uint8_t>(allocator, shape, 4);
   uint8_t* padded = image.GetTensorMutableData<uint8_t>();
   for (int64_t y = 0; y < shape[1]; ++y)
     for (int64_t x = 0; x < shape[2]; ++x)
-      padded = std::copy_n(&rgb[(std::min(y, height - 1) * width + std::min(x, width - 1)) * 3], 3, padded);
+      for (int c = 0; c < 3; ++c)
+        *padded++ = y < height && x < width ? rgb[(y * width + x) * 3 + c]
+                                            : std::clamp(std::lrint(255 * mean[c]), 0L, 255L);
 
   const char *input = "image", *output = "mask";
   auto outputs = session.Run(Ort::RunOptions(), &input, &image, 1, &output, 1);

@@ -10,6 +10,7 @@ from PIL import Image
 from fcnkit.core.errors import InputError
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
+from fcnkit.core.voc import Colour
 
 Pixels = NDArray[np.uint8]
 Levels = NDArray[Any]  # uint8 or uint16
@@ -49,23 +50,22 @@ def as_rgb(levels: Levels, value_range: tuple[int, int] | None, name: str = "the
     return levels if levels.ndim == 3 else np.broadcast_to(levels[..., None], (*levels.shape, 3))
 
 
-def pad_into(target: Pixels, images: Pixels) -> None:
-    """Copy NxHxWx3 images into a larger array, repeating the last column and row to fill it."""
+def pad_into(target: Pixels, images: Pixels, colour: Colour) -> None:
+    """Copy NxHxWx3 images into a larger array, and fill the rest with a colour."""
     height, width = images.shape[1:3]
     target[:, :height, :width] = images
-    if target.shape[2] > width:
-        target[:, :height, width:] = images[:, :, -1:].repeat(target.shape[2] - width, axis=2)
-    if target.shape[1] > height:
-        target[:, height:] = target[:, height - 1 : height]
+    if target.shape != images.shape:
+        row = np.tile(np.array(colour, np.uint8), (target.shape[2], 1))  # pixel by pixel is slow
+        target[:, :height, width:], target[:, height:] = row[width:], row
 
 
-def pad(images: Pixels) -> Pixels:
+def pad(images: Pixels, colour: Colour) -> Pixels:
     """NxHxWx3 images on the 32-pixel grid, contiguous."""
     size = Size(*images.shape[1:3])
     if size.padded() == size:
         return np.ascontiguousarray(images)
     padded = np.empty((len(images), *size.padded(), 3), np.uint8)
-    pad_into(padded, images)
+    pad_into(padded, images, colour)
     return padded
 
 

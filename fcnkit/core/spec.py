@@ -97,6 +97,13 @@ class ModelSpec:
             object.__setattr__(self, name, value)
 
     @property
+    def padding(self) -> Colour:
+        """The RGB colour that fills an image up to the grid: the mean, as in training."""
+        mean = self.mean[::-1] if self.channels == "bgr" else self.mean
+        red, green, blue = (min(max(round(255 * part), 0), 255) for part in mean)
+        return red, green, blue
+
+    @property
     def extra_planes(self) -> int:
         """Of the float output beside the mask."""
         return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]

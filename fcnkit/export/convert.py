@@ -12,6 +12,7 @@ from onnx import ModelProto
 
 from fcnkit.core.images import Floats, Pixels, pad
 from fcnkit.core.sizes import Size
+from fcnkit.core.voc import Colour
 from fcnkit.export.int8.calibration import Histogram, observe, read_tiles
 from fcnkit.export.int8.quantise import Int8Plan
 from fcnkit.export.passes.byte_input import take_bytes
@@ -57,7 +58,7 @@ class Converter:
         self, images: Sequence[Path], target: str, keep_float: Collection[str] = ()
     ) -> ModelFile:
         graph = self._quantised(images, target, keep_float)
-        probes = _answered_by(graph, self._probes)
+        probes = _answered_by(graph, self._probes, self._spec.padding)
         return self._file(graph, probes, raw=False, precision="int8", target=target)
 
     def int8_forms(self, images: Sequence[Path], target: str) -> Iterator[tuple[int, ModelFile]]:
@@ -74,10 +75,14 @@ class Converter:
         some = read_tiles(images[:: -(-len(images) // SENSITIVITY_IMAGES)], self._spec)
         samples = [each[0, :side, :side] for each in itertools.islice(some, SENSITIVITY_IMAGES)]
         layers = Int8Plan(self._plain, target).layers
-        expected = _float_scores(take_bytes(self._plain, self._spec), samples)
+        expected = _float_scores(take_bytes(self._plain, self._spec), samples, self._spec.padding)
 
         def squared_error(layer: str) -> float:
-            found = _float_scores(self._quantised(images, target, layers.keys() - {layer}), samples)
+            found = _float_scores(
+                self._quantised(images, target, layers.keys() - {layer}),
+                samples,
+                self._spec.padding,
+            )
             return sum(np.square(a - b).mean() for a, b in zip(found, expected, strict=True))
 
         return sorted(layers, key=squared_error, reverse=True)
@@ -108,16 +113,18 @@ def _make_probes(source: Source, size: Size) -> Probes:
     return optimise_probes(source.module, source.spec, size)
 
 
-def _float_scores(graph: ModelProto, images: Sequence[Pixels]) -> list[Floats]:
+def _float_scores(graph: ModelProto, images: Sequence[Pixels], padding: Colour) -> list[Floats]:
     """Each image's CxHxW scores; an INT8 graph is rounded as written, but computed in float."""
     session = open_session(graph.SerializeToString(), "the model", session_options(integers=False))
     return [
-        session.run(None, {IMAGE: pad(image[None])})[0][0, :, : image.shape[0], : image.shape[1]]
+        session.run(None, {IMAGE: pad(image[None], padding)})[0][
+            0, :, : image.shape[0], : image.shape[1]
+        ]
         for image in images
     ]
 
 
-def _answered_by(graph: ModelProto, probes: Probes) -> Probes:
+def _answered_by(graph: ModelProto, probes: Probes, padding: Colour) -> Probes:
     """The probes with an INT8 graph's own answers.
 
     They lie outside the calibrated ranges, so the original's answers no longer hold for them. Right
@@ -125,7 +132,7 @@ def _answered_by(graph: ModelProto, probes: Probes) -> Probes:
     Nudging a few pixels has the same effect, so it shows which leads are small enough to be ties.
     """
     nudged = probes.images ^ (np.random.default_rng(0).random(probes.images.shape) < 1 / 16)
-    scores, others = np.split(np.stack(_float_scores(graph, [*probes.images, *nudged])), 2)
+    scores, others = np.split(np.stack(_float_scores(graph, [*probes.images, *nudged], padding)), 2)
     answer, axes = answer_from(scores), (1, 2, 3)
     noise = np.abs(scores - others).max(axis=axes) / np.maximum(
         np.abs(scores).max(axis=axes), 1e-30

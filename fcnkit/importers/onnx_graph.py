@@ -10,7 +10,7 @@ import onnx
 from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto, inliner, version_converter
 
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images import Floats, Pixels, pad
 from fcnkit.core.sizes import Size
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import MAIN_OUTPUTS, TRIAL_SIZES, OutputForm, main_output_index
@@ -68,7 +68,7 @@ class GraphSource:
     def scores(self, images: Pixels) -> Floats:
         spec, (height, width) = self.spec, images.shape[1:3]
         if not spec.fixed_size:
-            images = np.pad(images, ((0, 0), (0, -height % 32), (0, -width % 32), (0, 0)), "edge")
+            images = pad(images, spec.padding)
         ordered = images[..., ::-1] if spec.channels == "bgr" else images
         inputs = ((ordered / 255 - spec.mean) / spec.std).transpose(0, 3, 1, 2).astype(np.float32)
         outputs = np.concatenate([self._run(each[None], self._output) for each in inputs])

@@ -23,7 +23,8 @@ def full_size_scores(module: nn.Module, spec: ModelSpec, images: Pixels) -> Tens
     device = next(module.parameters(), torch.empty(0)).device
     batch = torch.from_numpy(images.copy()).to(device).permute(0, 3, 1, 2).float()
     padding = (0, -width % spec.size_multiple, 0, -height % spec.size_multiple)
-    batch = functional.pad(batch, padding, mode="replicate")
+    colour = torch.tensor(spec.padding, device=device).view(1, 3, 1, 1)
+    batch = functional.pad(batch - colour, padding) + colour
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return module(standardise(batch, spec))[:, :, :height, :width]
 

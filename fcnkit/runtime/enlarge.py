@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from fcnkit.core.images import Floats, Pixels, with_edges
 from fcnkit.core.sizes import Size
@@ -35,6 +36,14 @@ def enlarge_mask(mask: Pixels, size: Size) -> Pixels:
             best, most = np.where(support > most, label, best), np.maximum(support, most)
         result[rows, columns] = best
     return result
+
+
+def enlarge_planes(planes: Floats, size: Size) -> Floats:
+    """1xKxHxW scores or confidence, bilinearly."""
+    if size == planes.shape[2:]:
+        return planes
+    pictures = map(Image.fromarray, np.ascontiguousarray(planes[0]))
+    return np.array([[each.resize(size[::-1], Image.Resampling.BILINEAR) for each in pictures]])
 
 
 @lru_cache(16)

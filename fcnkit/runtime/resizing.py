@@ -3,14 +3,11 @@
 import logging
 from numbers import Integral
 
-import numpy as np
-from PIL import Image
-
 from fcnkit.core.errors import InputError
 from fcnkit.core.images import Floats, Pixels, own_rgb, resize_image
 from fcnkit.core.sizes import GRID, MAX_IMAGE_PIXELS, Size, check_max_side
 from fcnkit.runtime.engines.base import Engine, Run
-from fcnkit.runtime.enlarge import enlarge_mask
+from fcnkit.runtime.enlarge import enlarge_mask, enlarge_planes
 from fcnkit.runtime.tiles import least_tile, run_in_tiles
 
 WHOLE_PIXELS, TILE = (
@@ -42,8 +39,17 @@ class Fitter:
             )
         self._usual_side = None if self._max_side or tile else spec.trained_side
 
-    def runs_whole(self, size: Size) -> bool:
-        return self._run_size(size) == size and not self._tile_for(size)
+    def is_tiled(self, size: Size) -> bool:
+        return bool(self._tile_for(self._run_size(size)))
+
+    def untiled_run_size(self, size: Size) -> Size:
+        """For a frame on the GPU."""
+        if self.is_tiled(size):
+            raise InputError(
+                f"the GPU frame is {size.spelled_out()}, which must be tiled, and only host images "
+                "are; copy it to a NumPy array, or shrink it with max_side"
+            )
+        return self._run_size(size)
 
     def start(self, pixels: Pixels, *, bgr: bool, overlap: bool, is_private: bool) -> Run:
         """`is_private` says that nobody else can change the RGB pixels, so they need no copy."""
@@ -54,11 +60,15 @@ class Fitter:
                 "cut it up"
             )
         self._mention_if_far_larger(size)
-        if self.runs_whole(size):
+        run_size = self._run_size(size)
+        tile = self._tile_for(run_size)
+        if not tile and run_size == size:
             return self._engine.start(pixels[None], bgr=bgr, overlap=overlap)
+        if not tile and self._engine.resizes(size):
+            return self._engine.start_resized(pixels, run_size, bgr=bgr, overlap=overlap)
         rgb = pixels if is_private else own_rgb(pixels, bgr)
-        small = resize_image(rgb, self._run_size(size))
-        if tile := self._tile_for(Size(*small.shape[:2])):
+        small = resize_image(rgb, run_size)
+        if tile:
             run = run_in_tiles(self._engine, small, tile, self._margin)
         else:
             run = self._engine.start(small[None], overlap=overlap)
@@ -112,7 +122,4 @@ class _ResizedRun(Run):
         return self._images
 
     def extra(self) -> Floats:
-        planes = map(Image.fromarray, np.ascontiguousarray(self._small.extra()[0]))
-        return np.array(
-            [[each.resize(self._size[::-1], Image.Resampling.BILINEAR) for each in planes]]
-        )
+        return enlarge_planes(self._small.extra(), self._size)

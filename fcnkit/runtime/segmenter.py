@@ -109,7 +109,7 @@ class Segmenter:
     def warm_up(self, size: SizeLike) -> None:
         """Pay now what the first frames of this (height, width) would cost."""
         frame = np.broadcast_to(np.uint8(128), Size.of(size))
-        for _ in range(WARM_UP_FRAMES if self._fitter.runs_whole(Size.of(size)) else 1):
+        for _ in range(1 if self._fitter.is_tiled(Size.of(size)) else WARM_UP_FRAMES):
             self(frame)
         self.batch(
             [frame] * (self._engine.runs_in_flight if frame.size <= SIDE_BY_SIDE_PIXELS else 0)
@@ -169,7 +169,7 @@ class Segmenter:
             check_choice("channels", channels, CHANNEL_ORDERS)
         bgr = (channels or self._channels) == "bgr"
         if is_on_gpu(image):
-            run = self._engine.start_on_device(image, bgr, overlap, self._fitter.runs_whole)
+            run = self._engine.start_on_device(image, bgr, overlap, self._fitter.untiled_run_size)
         else:
             pixels, bgr = _host_pixels(image, bgr, self.spec.value_range)
             is_private = isinstance(image, _FILES)

@@ -56,7 +56,7 @@ class Crops(Dataset[Batch]):
     def __init__(self, split: TrainingSet, spec: ModelSpec, recipe: Recipe) -> None:
         self._split, self._max_side, self._recipe = split, spec.max_side, recipe
         self._crop = recipe.crop_for(split.sizes, spec.max_side)
-        self._grey = torch.tensor([round(255 * mean) for mean in spec.mean], dtype=torch.uint8)
+        self._grey = torch.tensor(spec.padding, dtype=torch.uint8)
         self._colour = v2.ColorJitter(0.3, 0.3, 0.3)
         self._may_mirror = not any(
             re.search(r"(?<![a-z])[Ll]eft|Left|LEFT", name) for name in spec.classes

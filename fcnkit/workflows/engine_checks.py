@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from fcnkit.core.errors import CheckFailedError
-from fcnkit.core.images import Pixels
+from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.measure.verification import answer_from
 from fcnkit.runtime.engines.base import Engine
 from fcnkit.runtime.engines.gpu.arrays import DeviceArray
 from fcnkit.runtime.engines.gpu.device import Memory, Stream
 from fcnkit.runtime.engines.gpu.engine import GpuEngine
+from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.segmenter import Segmenter
@@ -23,6 +25,7 @@ from fcnkit.workflows.tiny_model import noise, tiny_scores
 
 SIZES = ((1, 1), (32, 32), (33, 95), (64, 128), (150, 47), (97, 161), (200, 300))
 SOAK_FRAMES = 10_000
+SHRUNK_AGREEMENT = 0.995
 
 
 def expect_right(engine: Engine, images: Iterable[Pixels], results: Iterable[Segmentation]) -> None:
@@ -52,6 +55,23 @@ def camera_frames_in_bgr(engine: Engine) -> None:
     bgr = frame[..., ::-1].copy()
     results = [segment(bgr, channels="bgr"), segment(frame), segment(bgr[..., ::-1])]
     expect_right(engine, [frame] * 4, [*results, segment(bgr, channels="bgr")])
+
+
+def camera_frames_shrunk(engine: Engine) -> None:
+    small = noise((36, 64), 0)
+    frame, segment = resize_image(small, Size(1080, 1920)), Segmenter(engine, max_side=500)
+    _expect_shrunk(frame, [segment(frame), segment(frame[..., ::-1].copy(), channels="bgr")], 500)
+
+
+def _expect_shrunk(frame: Pixels, results: Iterable[Segmentation], max_side: int) -> None:
+    size = Size(*frame.shape[:2])
+    scores = tiny_scores(resize_image(frame, size.shrunk(max_side))[None])
+    expected = enlarge_mask(answer_from(scores).masks[0], size)
+    for result in results:
+        if not np.array_equal(result.overlay(opacity=0), frame):
+            raise CheckFailedError("an overlay is not drawn on its own image")
+        if (agreement := np.mean(result.mask == expected)) < SHRUNK_AGREEMENT:
+            raise CheckFailedError(f"only {agreement:.2%} of a shrunk frame's pixels are right")
 
 
 def stream_from_a_reused_buffer(engine: Engine) -> None:
@@ -98,13 +118,16 @@ def frames_on_the_gpu(engine: GpuEngine) -> None:
             return DeviceArray(memory, frame.shape)
 
         results = list(segment.stream(map(upload, frames)))
-        for result in results:
+        large = resize_image(noise((20, 30), 0), Size(401, 603))
+        shrunk = Segmenter(engine, max_side=300)(upload(large))
+        for result in (*results, shrunk):
             fetched = np.empty(result.device_mask.shape, np.uint8)
             stream.copy(fetched.ctypes.data, result.device_mask.address, fetched.nbytes)
             stream.wait()
             if not np.array_equal(fetched, result.mask):
                 raise CheckFailedError("device_mask differs from mask")
     expect_right(engine, frames, results)
+    _expect_shrunk(large, [shrunk], 300)
 
 
 def memory_stays_flat(engine: GpuEngine) -> None:
@@ -115,8 +138,7 @@ def memory_stays_flat(engine: GpuEngine) -> None:
         for sizes in (frames[6:], frames[:6]):
             for _ in segment.stream(itertools.islice(itertools.cycle(sizes), count // 2)):
                 pass
-        with engine.gpu.selected():
-            return int(engine.gpu.call("cudaMemGetInfo")[0])
+        return engine.gpu.free_bytes()
 
     grown = free_bytes_after(SOAK_FRAMES // 5) - free_bytes_after(SOAK_FRAMES)
     if grown > 8 << 20:  # the driver hands out memory in pieces of 2 MB
@@ -129,6 +151,7 @@ def memory_stays_flat(engine: GpuEngine) -> None:
 CHECKS: tuple[Callable[[Engine], None], ...] = (
     any_size,
     camera_frames_in_bgr,
+    camera_frames_shrunk,
     stream_from_a_reused_buffer,
     eight_threads,
     results_outlive_the_engine,

@@ -50,7 +50,8 @@ def tiny_model() -> ModelFile:
 def tiny_scores(images: Pixels) -> Floats:
     """The same network in NumPy and Pillow."""
     batch, height, width, _ = images.shape
-    padded = np.pad(images, ((0, 0), (0, -height % GRID), (0, -width % GRID), (0, 0)), "edge")
+    padded = np.full((batch, height + -height % GRID, width + -width % GRID, 3), _SPEC.padding)
+    padded[:, :height, :width] = images
     inputs = (padded / 255 - _SPEC.mean) / _SPEC.std
     blocks = inputs.reshape(batch, -1, STRIDE, padded.shape[2] // STRIDE, STRIDE, 3)
     coarse = np.einsum("nhywxc,kcyx->nkhw", blocks, _WEIGHTS, optimize=True).astype(np.float32)

@@ -45,17 +45,17 @@ class CalibrationImages:
 
 
 def read_tiles(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
-    """Batches of one, read and shrunk as the runtime would."""
+    """Batches of one, read, shrunk and padded as the runtime would."""
     for path in paths:
         image = read_image(path, spec.value_range)
         if spec.fixed_size:
-            yield resize_image(image, Size(*spec.fixed_size))[None]
+            yield pad(resize_image(image, Size(*spec.fixed_size))[None], spec.padding)
             continue
         image = resize_image(image, Size(*image.shape[:2]).shrunk(spec.max_side))
         rows = np.array_split(image, -(-image.shape[0] // TILE))
         tiles = [tile for row in rows for tile in np.array_split(row, -(-row.shape[1] // TILE), 1)]
         for tile in tiles[:: -(-len(tiles) // MAX_TILES)]:
-            yield tile[None]
+            yield pad(tile[None], spec.padding)
 
 
 class Histogram:
@@ -101,7 +101,7 @@ def observe(
     observed = {name: Histogram() for name in tensors}
     for images in batches:
         with translated_errors("run the model for calibration"):
-            results = session.run(None, {IMAGE: pad(images)})
+            results = session.run(None, {IMAGE: images})
         for name, values in zip(tensors, results, strict=True):
             check_finite(values)
             observed[name].add(values)

@@ -105,7 +105,7 @@ class Run(ABC):
     def device_mask(self) -> "DeviceArray":
         raise InputError(
             "this mask was made on the host, so there is no device_mask; use `mask`, or the "
-            "trt or cuda engine with a default export and an image that runs whole"
+            "trt or cuda engine with a default export and an image that is not tiled"
         )
 
 
@@ -218,8 +218,16 @@ class Engine(ABC):
             return FinishedRun(self.scores(rgb).argmax(axis=1).astype(np.uint8), rgb)
         return self._start(images, bgr, overlap)
 
+    def resizes(self, size: Size) -> bool:
+        """Whether `start_resized` takes an image of this size."""
+        return False
+
+    def start_resized(self, image: Pixels, run_size: Size, *, bgr: bool, overlap: bool) -> Run:
+        """Begin one HxWx3 image at another size. The results have the image's own."""
+        raise NotImplementedError
+
     def start_on_device(
-        self, frame: Any, bgr: bool, overlap: bool, runs_whole: Callable[[Size], bool]
+        self, frame: Any, bgr: bool, overlap: bool, run_size_of: Callable[[Size], Size]
     ) -> Run:
         """Begin one HxWx3 frame that is already on the GPU."""
         raise InputError(
@@ -238,7 +246,9 @@ class Engine(ABC):
             raise InputError("this model gives masks, not scores; export it with --raw")
         batches = self._parts(images)
         self._check(batches[0].shape)
-        parts = [self._logits(normalise(pad(part), self.spec)) for part in batches]
+        parts = [
+            self._logits(normalise(pad(part, self.spec.padding), self.spec)) for part in batches
+        ]
         scores = parts[0] if len(parts) == 1 else np.concatenate(parts)
         check_finite(scores)
         return scores[:, :, : images.shape[1], : images.shape[2]]

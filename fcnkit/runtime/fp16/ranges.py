@@ -58,7 +58,7 @@ def measure_peaks(model: ModelFile) -> dict[str, float]:
     ]
     metered = assemble(model.onnx, [*graph.node, *meters.nodes], outputs=outputs)
     session = open_session(metered.SerializeToString(), model.name)
-    probes = pad(model.probes.images)
+    probes = pad(model.probes.images, model.spec.padding)
     with translated_errors(f"run {model.name}"):
         readings = [
             session.run(None, {IMAGE: normalise(image, model.spec) if model.spec.raw else image})

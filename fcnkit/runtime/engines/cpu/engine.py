@@ -106,7 +106,7 @@ class CpuEngine(Engine):
 
     def _finish(self, rgb: Pixels, session: Any) -> Run:
         head, extra_session = self._head, self._extra_session
-        padded = pad(rgb)
+        padded = pad(rgb, self.spec.padding)
         first, *others = self._run(padded, session)
         masks, inside = first, (..., slice(rgb.shape[1]), slice(rgb.shape[2]))
         if head:

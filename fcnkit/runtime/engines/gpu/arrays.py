@@ -1,6 +1,10 @@
 """Taking frames from other GPU libraries and giving masks back, by DLPack or CUDA's interface."""
 
 import ctypes
+import math
+import threading
+import weakref
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +13,12 @@ import numpy as np
 from fcnkit.core.errors import InputError
 from fcnkit.core.images import check_layout
 from fcnkit.core.sizes import Size
-from fcnkit.runtime.engines.gpu.device import Event, Memory, Stream
+from fcnkit.runtime.engines.gpu.device import CAPTURE_LOCK, Buffer, Event, Gpu, Memory, Stream
 
 _DL_CUDA, _DL_CUDA_MANAGED = 2, 13
 _DL_TYPE_NAMES = {0: "int", 1: "uint", 2: "float"}
 _LEGACY_DEFAULT_STREAM = 1
+POOLED_ARRAYS = 16  # that are given back before one wait for the device makes them all free
 
 
 class _DLTensor(ctypes.Structure):
@@ -85,30 +90,14 @@ class DeviceFrame:
                 f"the GPU frame has shape {tuple(shape)} and strides {strides}; it must be HxWx3 "
                 "with each row's pixels packed: pass a contiguous copy, and channels='bgr' for BGR"
             )
-        holder = stream.gpu.call("cudaPointerGetAttributes", address).device
+        ordinal = stream.gpu.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        holder = stream.gpu.call("cuPointerGetAttribute", ordinal, address)
         if holder != stream.gpu.index:
             raise InputError(
                 f"the frame is on GPU {holder} and the Segmenter on GPU {stream.gpu.index}; "
                 f"open the Segmenter with device={holder}"
             )
         return cls(address, size, steps[0], owner)
-
-    def pad_into(self, target: int, stream: Stream) -> None:
-        """Copy to a packed frame on the 32-pixel grid, repeating the last column and row."""
-        (height, width), padded = self.size, self.size.padded()
-        pitch = 3 * padded.width
-        stream.copy_rows(target, pitch, self.address, self.pitch, 3 * width, height)
-        edge = target + 3 * (width - 1)
-        for done, more in _doublings(padded.width - width):
-            stream.copy_rows(edge + 3 * done, pitch, edge, pitch, 3 * more, height)
-        edge = target + pitch * (height - 1)
-        for done, more in _doublings(padded.height - height):
-            stream.copy(edge + pitch * done, edge, pitch * more)
-
-
-def _doublings(extra: int) -> list[tuple[int, int]]:
-    """Steps of (copies so far, copies to add) that turn one copy into `extra` more."""
-    return [(done, min(done, extra + 1 - done)) for done in (1, 2, 4, 8, 16) if done <= extra]
 
 
 class DeviceArray:
@@ -144,6 +133,33 @@ class DeviceArray:
         tensor = _tensor_in(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         return capsule
+
+
+class ArrayPool:
+    """Memory for device masks, and a stream to copy results on: the engine's own may be busy.
+
+    When a caller drops an array, work that reads it may still be queued on a stream that we do not
+    know. So its memory is reused only after a wait for the whole device, which many arrays share.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.stream = Stream(gpu)
+        self._free: list[Buffer] = []
+        self._dropped: deque[Buffer] = deque()
+        self._lock = threading.Lock()
+
+    def new_array(self, shape: tuple[int, ...]) -> DeviceArray:
+        gpu = self.stream.gpu
+        with self._lock:
+            if len(self._dropped) >= POOLED_ARRAYS:
+                dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+                with CAPTURE_LOCK:
+                    gpu.call("cuCtxSynchronize")
+                self._free = [*self._free, *dropped][: 2 * POOLED_ARRAYS]
+            buffer = self._free.pop() if self._free else Buffer(gpu)
+        array = DeviceArray(buffer.reserve(math.prod(shape)), shape)
+        weakref.finalize(array, self._dropped.append, buffer)
+        return array
 
 
 class _AsIfOnHost:

@@ -1,10 +1,15 @@
-"""The CUDA runtime, with every status checked and every resource freed by its last reference."""
+"""CUDA's driver API, with every status checked and every resource freed by its last reference.
+
+The driver API needs no CUDA runtime to match the machine's, and can leave other devices alone.
+"""
 
 import ctypes
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,45 +18,59 @@ from numpy.typing import DTypeLike, NDArray
 from fcnkit.core.errors import InputError, SetupError, require
 
 NO_GPU_REMEDY = "or use the cpu engine"
+BLOCK = (32, 8)  # a kernel's threads: across, down
+
+# Synchronising a device is illegal while any of its streams captures, in any Segmenter.
+CAPTURE_LOCK = threading.Lock()
 
 
-def cuda_runtime(extra: str) -> Any:
+def cuda_driver(extra: str) -> Any:
     """The driver is looked for first: that is instant, and importing the bindings is not."""
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
         raise SetupError(
             "this machine has no NVIDIA driver; install one until `nvidia-smi` works (in Docker, "
             f"run with `--gpus all`), {NO_GPU_REMEDY}"
         ) from error
-    return require("cuda.bindings.runtime", extra=extra, purpose="Running on a GPU")
-
-
-def version_text(version: int) -> str:
-    return f"{version // 1000}.{version % 1000 // 10}"
+    if not hasattr(driver, "cuGetProcAddress_v2"):  # through which the bindings find all else
+        raise SetupError(f"the NVIDIA driver is older than CUDA 12; upgrade it, {NO_GPU_REMEDY}")
+    return require("cuda.bindings.driver", extra=extra, purpose="Running on a GPU")
 
 
 class Gpu:
     """One device. Opening it says exactly what is missing if there is none."""
 
     def __init__(self, index: int, extra: str = "cuda") -> None:
-        self.api = cuda_runtime(extra)
+        self.api = cuda_driver(extra)
         self.index = index
-        count = self._count_devices()
+        (status,) = self.api.cuInit(0)
+        count = 0 if status else self.call("cuDeviceGetCount")
+        if not count:
+            raise SetupError(
+                f"the NVIDIA driver finds no GPU ({status.name}); check `nvidia-smi` and "
+                f"CUDA_VISIBLE_DEVICES, {NO_GPU_REMEDY}"
+            )
         if not isinstance(index, int) or not 0 <= index < count:
             raise InputError(f"the device is {index!r}; this machine's GPUs are 0 to {count - 1}")
-        properties = self.call("cudaGetDeviceProperties", index)
-        self.name = properties.name.decode()
-        self.capability = f"{properties.major}.{properties.minor}"
+        self._device = self.call("cuDeviceGet", index)
+        self.name = self.call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
+        attributes = self.api.CUdevice_attribute
+        self.capability = ".".join(
+            str(self.call("cuDeviceGetAttribute", part, self._device))
+            for part in (
+                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
 
     def call(self, function: str, *arguments: Any) -> Any:
-        """Call the runtime, and return the one value, or several, that follow its status."""
+        """Call the driver, and return the one value, or several, that follow its status."""
         status, *values = getattr(self.api, function)(*arguments)
         if status:
-            self.api.cudaGetLastError()  # clear it, or another library takes it for its own
             remedy = (
                 "use a smaller image, batch or --max-size, or fp16"
-                if status == self.api.cudaError_t.cudaErrorMemoryAllocation
+                if status == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY
                 else "`fcnkit doctor` checks the set-up"
             )
             raise SetupError(f"{function} failed on GPU {self.index} with {status.name}; {remedy}")
@@ -59,30 +78,21 @@ class Gpu:
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        """Make this the thread's device, and give the caller's own choice back afterwards."""
-        previous = self.call("cudaGetDevice")
-        self.call("cudaSetDevice", self.index)
+        """Make this the thread's device, and give the caller's own context back afterwards."""
+        self.call("cuCtxPushCurrent", self._context)
         try:
             yield
         finally:
-            if previous != self.index:
-                self.call("cudaSetDevice", previous)
+            self.call("cuCtxPopCurrent")
 
-    def _count_devices(self) -> int:
-        status, count = self.api.cudaGetDeviceCount()
-        if status == self.api.cudaError_t.cudaErrorInsufficientDriver:
-            driver = self.call("cudaDriverGetVersion")
-            raise SetupError(
-                f"the NVIDIA driver supports CUDA {version_text(driver)}, which is older than the "
-                f'installed cuda-bindings; upgrade the driver, or run `pip install "cuda-bindings'
-                f'<{driver // 1000 + 1}"` and use engine packages built for CUDA {driver // 1000}'
-            )
-        if status or not count:
-            raise SetupError(
-                f"the NVIDIA driver finds no GPU ({status.name}); check `nvidia-smi` and "
-                f"CUDA_VISIBLE_DEVICES, {NO_GPU_REMEDY}"
-            )
-        return int(count)
+    def free_bytes(self) -> int:
+        with self.selected():
+            return int(self.call("cuMemGetInfo")[0])
+
+    @cached_property
+    def _context(self) -> Any:
+        """The one that every CUDA library in the process shares. Like them, we never release it."""
+        return self.call("cuDevicePrimaryCtxRetain", self._device)
 
 
 class Resource:
@@ -101,11 +111,11 @@ class Memory(Resource):
 
     def __init__(self, gpu: Gpu, size: int, *, pinned: bool = False) -> None:
         if pinned:
-            address = gpu.call("cudaHostAlloc", size, gpu.api.cudaHostAllocDefault)
-            self._bytes = np.asarray((ctypes.c_uint8 * size).from_address(address))
+            address = gpu.call("cuMemHostAlloc", size, 0)
+            self._bytes = np.asarray((ctypes.c_uint8 * size).from_address(int(address)))
         else:
-            address = gpu.call("cudaMalloc", size)
-        super().__init__(gpu, address, "cudaFreeHost" if pinned else "cudaFree")
+            address = gpu.call("cuMemAlloc", size)
+        super().__init__(gpu, address, "cuMemFreeHost" if pinned else "cuMemFree")
         self.address, self.size = int(address), size
 
     def view(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -129,63 +139,72 @@ class Buffer:
 
 class Event(Resource):
     def __init__(self, gpu: Gpu) -> None:
-        handle = gpu.call("cudaEventCreateWithFlags", gpu.api.cudaEventDisableTiming)
-        super().__init__(gpu, handle, "cudaEventDestroy")
+        flags = gpu.api.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        super().__init__(gpu, gpu.call("cuEventCreate", int(flags)), "cuEventDestroy")
 
     def wait(self) -> None:
-        self.gpu.call("cudaEventSynchronize", self.handle)
+        self.gpu.call("cuEventSynchronize", self.handle)
 
 
 class Stream(Resource):
     def __init__(self, gpu: Gpu) -> None:
-        handle = gpu.call("cudaStreamCreateWithFlags", gpu.api.cudaStreamNonBlocking)
-        super().__init__(gpu, handle, "cudaStreamDestroy")
-        self.address = int(handle)
-        self._any_direction = gpu.api.cudaMemcpyKind.cudaMemcpyDefault
+        flags = gpu.api.CUstream_flags.CU_STREAM_NON_BLOCKING
+        super().__init__(gpu, gpu.call("cuStreamCreate", int(flags)), "cuStreamDestroy")
+        self.address = int(self.handle)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        self.gpu.call("cudaMemcpyAsync", target, source, size, self._any_direction, self.handle)
+        """In any direction."""
+        self.gpu.call("cuMemcpyAsync", target, source, size, self.handle)
 
-    def copy_rows(
-        self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, rows: int
+    def pack_rows(self, target: int, source: int, pitch: int, width: int, rows: int) -> None:
+        """Within the device. CUDA's 2D copy may refuse a pitch that CUDA did not choose."""
+        copy = self.gpu.api.CUDA_MEMCPY3D()
+        copy.srcMemoryType = copy.dstMemoryType = self.gpu.api.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+        copy.srcDevice, copy.srcPitch, copy.srcHeight = source, pitch, rows
+        copy.dstDevice, copy.dstPitch, copy.dstHeight = target, width, rows
+        copy.WidthInBytes, copy.Height, copy.Depth = width, rows, 1
+        self.gpu.call("cuMemcpy3DAsync", copy, self.handle)
+
+    def launch(
+        self, kernel: Any, threads: tuple[int, int, int], addresses: Sequence[int], *numbers: int
     ) -> None:
-        self.gpu.call(
-            "cudaMemcpy2DAsync", target, target_pitch, source, source_pitch, width, rows,
-            self._any_direction, self.handle,
-        )  # fmt: skip
+        """At least so many `threads`: across, down, and images. The numbers have 32 bits."""
+        across, down, images = threads
+        grid = (-(-across // BLOCK[0]), -(-down // BLOCK[1]), images)
+        types = (ctypes.c_void_p,) * len(addresses) + (ctypes.c_int,) * len(numbers)
+        arguments = ((*addresses, *map(int, numbers)), types)
+        self.gpu.call("cuLaunchKernel", kernel, *grid, *BLOCK, 1, 0, self.handle, arguments, 0)
 
     def record(self, event: Event) -> None:
-        self.gpu.call("cudaEventRecord", event.handle, self.handle)
+        self.gpu.call("cuEventRecord", event.handle, self.handle)
 
     def follow(self, other: "Stream | int", event: Event) -> None:
         """Hold this stream's later work until all that `other` has been given so far is done."""
         if other is not self:
             handle = other.handle if isinstance(other, Stream) else other
-            self.gpu.call("cudaEventRecord", event.handle, handle)
-            self.gpu.call("cudaStreamWaitEvent", self.handle, event.handle, 0)
+            self.gpu.call("cuEventRecord", event.handle, handle)
+            self.gpu.call("cuStreamWaitEvent", self.handle, event.handle, 0)
 
     def wait(self) -> None:
-        self.gpu.call("cudaStreamSynchronize", self.handle)
+        self.gpu.call("cuStreamSynchronize", self.handle)
 
     def capture(self, enqueue: Callable[[], None]) -> Resource:
         """What `enqueue` launches, as a CUDA graph."""
-        gpu, kinds = self.gpu, self.gpu.api.cudaGraphNodeType
-        mode = gpu.api.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed
-        gpu.call("cudaStreamBeginCapture", self.handle, mode)
+        gpu, kinds = self.gpu, self.gpu.api.CUgraphNodeType
+        mode = gpu.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        gpu.call("cuStreamBeginCapture", self.handle, mode)
         try:
             enqueue()
         finally:
-            handle = gpu.call("cudaStreamEndCapture", self.handle)
-            graph = Resource(gpu, handle, "cudaGraphDestroy")
-        _, count = gpu.call("cudaGraphGetNodes", graph.handle, 0)
-        nodes, _ = gpu.call("cudaGraphGetNodes", graph.handle, count)
+            graph = Resource(gpu, gpu.call("cuStreamEndCapture", self.handle), "cuGraphDestroy")
+        _, count = gpu.call("cuGraphGetNodes", graph.handle, 0)
+        nodes, _ = gpu.call("cuGraphGetNodes", graph.handle, count)
         # A host callback would run again at each replay, on memory that its first run freed.
         if not count or any(
-            gpu.call("cudaGraphNodeGetType", node) == kinds.cudaGraphNodeTypeHost for node in nodes
+            gpu.call("cuGraphNodeGetType", node) == kinds.CU_GRAPH_NODE_TYPE_HOST for node in nodes
         ):
             raise SetupError("the captured work is empty, or calls back into the host")
-        executable = gpu.call("cudaGraphInstantiate", graph.handle, 0)
-        return Resource(gpu, executable, "cudaGraphExecDestroy")
+        return Resource(gpu, gpu.call("cuGraphInstantiate", graph.handle, 0), "cuGraphExecDestroy")
 
     def replay(self, graph: Resource) -> None:
-        self.gpu.call("cudaGraphLaunch", graph.handle, self.handle)
+        self.gpu.call("cuGraphLaunch", graph.handle, self.handle)

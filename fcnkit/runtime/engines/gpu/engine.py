@@ -1,72 +1,63 @@
-"""What the GPU engines share: upload, launch and download, on streams of their own."""
+"""What the GPU engines share, whichever library runs the network."""
 
-import threading
+import logging
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from fcnkit.core.errors import CheckFailedError, InputError
+from fcnkit.core.errors import CheckFailedError, InputError, SetupError
 from fcnkit.core.images import Floats, Pixels, pad_into
-from fcnkit.core.sizes import Size
+from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
+from fcnkit.core.voc import Colour
 from fcnkit.runtime.engines.base import Engine, Run
 from fcnkit.runtime.engines.gpu.arrays import DeviceFrame
 from fcnkit.runtime.engines.gpu.device import Gpu, Stream
-from fcnkit.runtime.engines.gpu.launcher import Executor, Launcher, Shapes
-from fcnkit.runtime.engines.gpu.slots import GpuRun, Slot, Slots
+from fcnkit.runtime.engines.gpu.executor import Executor, ExecutorFactory, FusedHead, Tensor
+from fcnkit.runtime.engines.gpu.graph import fusable_stride
+from fcnkit.runtime.engines.gpu.kernels import KernelError, Kernels
+from fcnkit.runtime.engines.gpu.launcher import Shapes
+from fcnkit.runtime.engines.gpu.pipeline import Pipeline
+from fcnkit.runtime.engines.gpu.slots import GpuRun, Job
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
+from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
 
-ExecutorFactory = Callable[[Stream, bool], Executor]
+MAX_RESIZED_PIXELS = 1 << 24  # a larger host image is shrunk there: each slot would pin its size
 
+_GpuEngine = TypeVar("_GpuEngine", bound="GpuEngine")
 
-class Pipeline:
-    """All that an engine holds on the GPU. Dropping the last reference frees it."""
-
-    def __init__(self, gpu: Gpu, new_executor: ExecutorFactory) -> None:
-        self.upload, self.download = Stream(gpu), Stream(gpu)
-        self.compute = compute = Stream(gpu)
-        self.launcher = Launcher(compute, lambda one_shape: new_executor(compute, one_shape))
-        self.slots = Slots(gpu)
-        self._lock = threading.Lock()
-
-    def submit(
-        self, slot: Slot, shapes: Shapes, *, bgr: bool, overlap: bool, on_device: bool, counts: bool
-    ) -> None:
-        """Queue the slot's input. A lone frame stays on one stream, which saves two hand-overs."""
-        upload = self.upload if overlap or on_device else self.compute
-        download = self.download if overlap else self.compute
-        source = slot.device_in.reserve(shapes.input_bytes).address
-        target = slot.device_out.reserve(shapes.output_bytes).address
-        with self._lock:
-            try:
-                if not on_device:
-                    upload.copy(source, slot.host_in.memory.address, shapes.input_bytes)
-                self.compute.follow(upload, slot.uploaded)
-                self.launcher.launch(shapes, source, target, bgr, counts)
-                download.follow(self.compute, slot.computed)
-                if not on_device:
-                    pinned = slot.host_out.reserve(shapes.extra_offset)  # the rest only if asked
-                    download.copy(pinned.address, target, shapes.extra_offset)
-                download.record(slot.done)
-            except BaseException:
-                self.compute.record(slot.done)  # the slot is free only when what was queued has run
-                raise
-
-    def __del__(self) -> None:
-        if hasattr(self, "compute"):
-            self.compute.wait()  # the libraries' state must outlive the work that uses it
+log = logging.getLogger("fcnkit")
 
 
 class GpuEngine(Engine):
     runs_in_flight = 3
 
-    def __init__(self, spec: ModelSpec, gpu: Gpu, new_executor: ExecutorFactory) -> None:
-        self.spec, self.gpu = spec, gpu
+    def __init__(
+        self, spec: ModelSpec, gpu: Gpu, new_executor: ExecutorFactory, head_stride: int | None
+    ) -> None:
+        """With a `head_stride`, the executors give coarse scores, for the fused head."""
+        self.spec, self.gpu, self.head_stride = spec, gpu, head_stride
         self._probing = False  # such runs do not count towards a CUDA graph
         with gpu.selected():
-            self._pipeline: Pipeline | None = Pipeline(gpu, new_executor)
+            kernels = None
+            try:
+                kernels = Kernels(gpu)
+            except KernelError as error:
+                if head_stride:
+                    raise
+                log.warning("%s, so images are resized on the host", error)
+
+            def with_head(stream: Stream, only_shape: tuple[int, ...] | None) -> Executor:
+                network = new_executor(stream, only_shape)
+                if not (kernels and head_stride):
+                    return network
+                return FusedHead(network, stream, kernels, len(spec.classes), head_stride)
+
+            self._pipeline: Pipeline | None = Pipeline(gpu, with_head, kernels)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -84,34 +75,46 @@ class GpuEngine(Engine):
 
     def require_probes(self, probes: Probes, model_name: str) -> None:
         """Close the engine, and fail, unless it gives PyTorch's answers."""
-        if faults := self.probe(probes).faults:
+        try:
+            if faults := self.probe(probes).faults:
+                remedy = "use fp32" if self.spec.precision == "fp16" else "try another engine"
+                raise CheckFailedError(
+                    f"{model_name} fails its probes on {self.description}: {'; '.join(faults)}. "
+                    f"If `fcnkit verify --engine cpu` passes on the .onnx, {remedy}; if not, "
+                    "export again"
+                )
+        except BaseException:
             self.close()
-            remedy = "use fp32" if self.spec.precision == "fp16" else "try another engine"
-            raise CheckFailedError(
-                f"{model_name} fails its probes on {self.description}: {'; '.join(faults)}. If "
-                f"`fcnkit verify --engine cpu` passes on the .onnx, {remedy}; if not, export again"
-            )
+            raise
+
+    def resizes(self, size: Size) -> bool:
+        is_able = self.pipeline.kernels is not None and not self.spec.raw
+        return is_able and math.prod(size) <= MAX_RESIZED_PIXELS
+
+    def start_resized(self, image: Pixels, run_size: Size, *, bgr: bool, overlap: bool) -> Run:
+        self._check((1, *run_size))
+        return self._start_job(image[None], run_size, bgr, overlap)
 
     def start_on_device(
-        self, frame: Any, bgr: bool, overlap: bool, runs_whole: Callable[[Size], bool]
+        self, frame: Any, bgr: bool, overlap: bool, run_size_of: Callable[[Size], Size]
     ) -> Run:
         if self.spec.raw:
             raise InputError("a raw model is normalised on the host; for GPU frames, drop --raw")
         pipeline = self.pipeline
+        if not pipeline.kernels:
+            raise SetupError(
+                f"a GPU frame needs fcnkit's kernels, which fail on {self.gpu.name}; copy it to a "
+                "NumPy array"
+            )
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             source = DeviceFrame.borrow(frame, pipeline.upload, slot.uploaded)
-            if not runs_whole(source.size):
-                raise InputError(
-                    f"the GPU frame is {source.size.spelled_out()}, which must be resized or "
-                    "tiled, "
-                    "and only host images are; resize it on the GPU, or drop max_side and tile"
-                )
-            self._check((1, *source.size))
-            shapes = mask_shapes(1, source.size, self.spec)
-            source.pad_into(slot.device_in.reserve(shapes.input_bytes).address, pipeline.upload)
-            pipeline.submit(slot, shapes, bgr=bgr, overlap=overlap, on_device=True, counts=True)
+            check_run_size(1, source.size)
+            run_size = run_size_of(source.size)
+            self._check((1, *run_size))
+            job = Job(mask_shapes(1, run_size, self.spec), source.size, run_size, bgr, True)
+            pipeline.submit(slot, job, self._padding(bgr), frame=source, overlap=overlap)
             slot.uploaded.wait()  # the caller may now reuse its frame
-            return GpuRun(slot, shapes, source.size, bgr, on_device=True)
+            return GpuRun(slot, job, pipeline.pool)
 
     def close(self) -> None:
         super().close()
@@ -119,33 +122,56 @@ class GpuEngine(Engine):
         if pipeline:
             with self.gpu.selected():
                 pipeline.slots.vacate()
-                del pipeline
 
     def _start(self, images: Pixels, bgr: bool, overlap: bool) -> Run:
-        pipeline, size = self.pipeline, Size(*images.shape[1:3])
-        shapes = mask_shapes(len(images), size, self.spec)
+        return self._start_job(images, Size(*images.shape[1:3]), bgr, overlap)
+
+    def _start_job(self, images: Pixels, run_size: Size, bgr: bool, overlap: bool) -> Run:
+        pipeline, padding, size = self.pipeline, self._padding(bgr), Size(*images.shape[1:3])
+        job = Job(mask_shapes(len(images), run_size, self.spec), size, run_size, bgr)
+        shape = (*job.stored_shape, 3)
         with self.gpu.selected(), pipeline.slots.claim() as slot:
-            pad_into(slot.host_in.reserve(shapes.input_bytes).view(shapes.input, np.uint8), images)
-            pipeline.submit(
-                slot, shapes, bgr=bgr, overlap=overlap, on_device=False, counts=not self._probing
-            )
-            return GpuRun(slot, shapes, size, bgr, on_device=False)
+            pad_into(slot.host_in.reserve(math.prod(shape)).view(shape, np.uint8), images, padding)
+            pipeline.submit(slot, job, padding, overlap=overlap, counts=not self._probing)
+            return GpuRun(slot, job, pipeline.pool)
 
     def _logits(self, normalised: Floats) -> Floats:
-        pipeline, (batch, _, height, width) = self.pipeline, normalised.shape
-        shapes = Shapes(
-            normalised.shape, (batch, len(self.spec.classes), height, width), np.float32
-        )
+        pipeline, size = self.pipeline, Size(*normalised.shape[2:])
+        image = Tensor(IMAGE, normalised.shape, np.float32)
+        logits = Tensor(LOGITS, (len(normalised), len(self.spec.classes), *size), np.float32)
         with self.gpu.selected(), pipeline.slots.claim() as slot:
-            slot.host_in.reserve(shapes.input_bytes).view(shapes.input, np.float32)[:] = normalised
-            pipeline.submit(
-                slot, shapes, bgr=False, overlap=False, on_device=False, counts=not self._probing
-            )
+            slot.host_in.reserve(image.bytes).view(image.shape, np.float32)[:] = normalised
+            job = Job(Shapes(image, logits), size, size)
+            pipeline.submit(slot, job, self.spec.padding, counts=not self._probing)
             slot.done.wait()
-            return slot.host_out.memory.view(shapes.output, np.float32).copy()
+            return slot.host_out.memory.view(logits.shape, np.float32).copy()
+
+    def _padding(self, bgr: bool) -> Colour:
+        """In the image's own order: the graph swaps the channels after the padding."""
+        return self.spec.padding[::-1] if bgr else self.spec.padding
+
+
+def open_with_best_head(
+    model: ModelFile, open_probed: Callable[[int | None, bool], _GpuEngine], check_probes: bool
+) -> _GpuEngine:
+    """With the fused head, if the model's head is known and it then passes the probes.
+
+    `open_probed` is given the fused head's stride or None, and whether to require the probes.
+    """
+    if stride := fusable_stride(model):
+        try:
+            return open_probed(stride, True)
+        except (CheckFailedError, KernelError) as error:
+            cause = str(error).partition(". If ")[0]
+            log.warning("the head runs as written, which is slower; with the fused one, %s", cause)
+    return open_probed(None, check_probes)
 
 
 def mask_shapes(batch: int, size: Size, spec: ModelSpec) -> Shapes:
     padded = (batch, *size.padded())
     planes = padded if spec.extra == "confidence" else (batch, spec.extra_planes, *size.padded())
-    return Shapes((*padded, 3), padded, np.uint8, spec.extra, planes)
+    return Shapes(
+        Tensor(IMAGE, (*padded, 3), np.uint8),
+        Tensor(MASK, padded, np.uint8),
+        Tensor(spec.extra, planes, np.float32) if spec.extra else None,
+    )

@@ -1,54 +1,34 @@
 """Launching a network: as a CUDA graph for the shapes that keep coming, else kernel by kernel."""
 
 import logging
-import math
-import threading
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from fcnkit.core.errors import FcnkitError
-from fcnkit.runtime.engines.gpu.device import Buffer, Memory, Resource, Stream
+from fcnkit.runtime.engines.gpu.device import CAPTURE_LOCK, Buffer, Memory, Resource, Stream
+from fcnkit.runtime.engines.gpu.executor import Executor, ExecutorFactory, Tensor
+from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER
 
 MAX_GRAPHS = 4
 FRAMES_BEFORE_CAPTURE = 3  # preparing a graph costs as much as hundreds of frames
 IDLE_FRAMES_BEFORE_EVICTION = 500  # so that more shapes than graphs cannot cause thrashing
 _REMEMBERED_SHAPES = 64
-
-# Synchronising a device is illegal while any of its streams captures, in any Segmenter.
-CAPTURE_LOCK = threading.Lock()
+_ORDER = Tensor(CHANNEL_ORDER, (3,), np.int32)
 
 log = logging.getLogger("fcnkit")
 
 
 class Shapes(NamedTuple):
-    input: tuple[int, ...]
-    output: tuple[int, ...]
-    dtype: type[np.generic]  # of both
-    extra: str | None = None  # a float32 output, which lies behind the first in its buffer
-    extra_shape: tuple[int, ...] = (0,)
-
-    @property
-    def input_bytes(self) -> int:
-        return math.prod(self.input) * np.dtype(self.dtype).itemsize
-
-    @property
-    def extra_offset(self) -> int:
-        return math.prod(self.output) * np.dtype(self.dtype).itemsize
+    input: Tensor
+    output: Tensor
+    extra: Tensor | None = None  # a second output, which lies behind the first in its buffer
 
     @property
     def output_bytes(self) -> int:
-        return self.extra_offset + 4 * math.prod(self.extra_shape)
-
-
-class Executor(Protocol):
-    """What runs the network: a TensorRT context, an ONNX Runtime session."""
-
-    def enqueue(self, shapes: Shapes, image: int, channel_order: int, output: int) -> None:
-        """Launch on the compute stream, reading and writing these device addresses."""
+        return self.output.bytes + (self.extra.bytes if self.extra else 0)
 
 
 @dataclass
@@ -67,10 +47,9 @@ class Launcher:
     and buffers to itself, and one general executor runs every other shape.
     """
 
-    def __init__(self, stream: Stream, new_executor: Callable[[bool], Executor]) -> None:
-        """`new_executor` is told whether the executor will only ever see one shape."""
+    def __init__(self, stream: Stream, new_executor: ExecutorFactory) -> None:
         self._stream, self._new_executor = stream, new_executor
-        self._general = self._new_plan(one_shape=False)
+        self._general = self._new_plan(None)
         self._plans: OrderedDict[Shapes, _Plan] = OrderedDict()  # least recently used first
         self._sightings: OrderedDict[Shapes, int] = OrderedDict()
         self._frame = 0
@@ -97,7 +76,7 @@ class Launcher:
         plan = plan or self._general
         self._frame = plan.last_used = self._frame + 1
 
-        stream.copy(plan.input.reserve(shapes.input_bytes).address, source, shapes.input_bytes)
+        stream.copy(plan.input.reserve(shapes.input.bytes).address, source, shapes.input.bytes)
         if plan.graph:
             stream.replay(plan.graph)
         else:
@@ -121,28 +100,31 @@ class Launcher:
 
     def _dedicated_plan(self, shapes: Shapes, source: int) -> _Plan:
         """A graph is only faster, so failing to make one must not fail the frame."""
-        stream, plan = self._stream, replace(self._general)
+        stream = self._stream
         try:
-            own = self._new_plan(one_shape=True)
-            stream.copy(own.input.reserve(shapes.input_bytes).address, source, shapes.input_bytes)
+            plan = self._new_plan(shapes.input.shape)
+            stream.copy(plan.input.reserve(shapes.input.bytes).address, source, shapes.input.bytes)
             with CAPTURE_LOCK:
-                for _ in range(2):  # the libraries tune on the first run, and settle on the next
-                    self._enqueue(own, shapes)
+                self._enqueue(plan, shapes)  # the libraries allocate and tune on the first run
+                self._enqueue(plan, shapes)  # and settle on the next
                 stream.wait()
-                plan = own
-                plan.graph = stream.capture(lambda: self._enqueue(own, shapes))
+                plan.graph = stream.capture(lambda: self._enqueue(plan, shapes))
         except FcnkitError as error:
-            log.warning("%s runs without a CUDA graph, so more slowly: %s", shapes.input, error)
+            log.warning("%s runs without a CUDA graph, so slower: %s", shapes.input.shape, error)
             stream.wait()
+            return replace(self._general)
         return plan
 
     def _enqueue(self, plan: _Plan, shapes: Shapes) -> None:
-        output = plan.output.reserve(shapes.output_bytes)
-        plan.executor.enqueue(
-            shapes, plan.input.memory.address, self._order.address, output.address
-        )
+        inputs = {shapes.input: plan.input.memory.address}
+        outputs = {shapes.output: plan.output.reserve(shapes.output_bytes).address}
+        if shapes.input.dtype is np.uint8:  # a raw graph takes floats, in its own order
+            inputs[_ORDER] = self._order.address
+        if shapes.extra:
+            outputs[shapes.extra] = plan.output.memory.address + shapes.output.bytes
+        plan.executor.enqueue(inputs, outputs)
 
-    def _new_plan(self, one_shape: bool) -> _Plan:
+    def _new_plan(self, only_shape: tuple[int, ...] | None) -> _Plan:
         gpu = self._stream.gpu
         with CAPTURE_LOCK:  # a new ONNX Runtime session synchronises the whole device
-            return _Plan(self._new_executor(one_shape), Buffer(gpu), Buffer(gpu))
+            return _Plan(self._new_executor(self._stream, only_shape), Buffer(gpu), Buffer(gpu))

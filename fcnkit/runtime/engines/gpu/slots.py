@@ -10,30 +10,61 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
+from fcnkit.core.errors import CheckFailedError
 from fcnkit.core.images import Floats, Pixels, own_rgb
 from fcnkit.core.sizes import Size
+from fcnkit.core.voc import VOID
 from fcnkit.runtime.engines.base import Run
-from fcnkit.runtime.engines.gpu.arrays import DeviceArray
-from fcnkit.runtime.engines.gpu.device import Buffer, Event, Gpu, Memory, Stream
+from fcnkit.runtime.engines.gpu.arrays import ArrayPool, DeviceArray
+from fcnkit.runtime.engines.gpu.device import Buffer, Event, Gpu
 from fcnkit.runtime.engines.gpu.launcher import Shapes
+from fcnkit.runtime.enlarge import enlarge_planes
 
 SLOT_COUNT = 8  # a slot takes memory only once it is used
+
+
+class Job(NamedTuple):
+    """One batch. A batch that is resized, or comes from the GPU, has one image."""
+
+    shapes: Shapes
+    size: Size  # of each image
+    run_size: Size  # as the network sees it, before padding
+    bgr: bool = False
+    on_device: bool = False
+
+    @property
+    def is_resized(self) -> bool:
+        return self.size != self.run_size
+
+    @property
+    def stored_shape(self) -> tuple[int, int, int]:
+        """Of the masks in the slot and, with three channels, of the images."""
+        return self.shapes.input.shape[0], *(self.size if self.is_resized else self.size.padded())
 
 
 class Slot:
     def __init__(self, gpu: Gpu) -> None:
         self.lock = threading.Lock()
         self.host_in, self.host_out = Buffer(gpu, pinned=True), Buffer(gpu, pinned=True)
-        self.device_in, self.device_out = Buffer(gpu), Buffer(gpu)
+        self.network_in, self.network_out = Buffer(gpu), Buffer(gpu)
+        self.full_frame, self.full_mask = Buffer(gpu), Buffer(gpu)  # if the frame is resized
         self.uploaded, self.computed, self.done = Event(gpu), Event(gpu), Event(gpu)
         self.borrower: weakref.ref[GpuRun] | None = None
 
     @property
     def run(self) -> "GpuRun | None":
         return self.borrower() if self.borrower else None
+
+    def images(self, job: Job) -> Buffer:
+        return self.full_frame if job.is_resized else self.network_in
+
+    def masks(self, job: Job) -> Buffer:
+        return self.full_mask if job.is_resized else self.network_out
 
     def vacate(self) -> None:
         """With the lock held: finish the last frame, and let its result take what it may need."""
@@ -70,115 +101,123 @@ class Slots:
 
 
 class GpuRun(Run):
-    def __init__(self, slot: Slot, shapes: Shapes, size: Size, bgr: bool, on_device: bool) -> None:
+    def __init__(self, slot: Slot, job: Job, pool: ArrayPool) -> None:
         self._slot: Slot | None = slot
-        self._lock, self._gpu = slot.lock, slot.done.gpu
-        self._shapes, self._batch, self._size = shapes, shapes.input[0], size
-        self._bgr, self._on_device = bgr, on_device
+        self._job, self._lock, self._gpu = job, slot.lock, slot.done.gpu
+        self._engines_pool = weakref.ref(pool)  # closing the engine frees it
         self._extra: Floats | None = None
         self._masks: Pixels | None = None
         self._images: Pixels | None = None
         self._device_mask: DeviceArray | None = None
+        self._is_finite = True
         slot.borrower = weakref.ref(self)
 
     def wait(self) -> None:
-        with self._lock:
+        if not self._job.on_device:
+            self.masks()
+            return
+        with self._lock, self._gpu.selected():
             if self._slot:
                 self._slot.done.wait()
-                if not self._on_device:
-                    self._host_masks()
 
     def masks(self) -> Pixels:
-        with self._lock:
-            return self._host_masks()
+        if self._masks is None:
+            with self._lock, self._gpu.selected():
+                self._fetch_masks()
+        assert self._masks is not None
+        if not self._is_finite:
+            raise CheckFailedError(
+                "the model's scores for this image are not finite, so its mask would mean nothing; "
+                "in fp16 they may have overflowed: use fp32"
+            )
+        return self._masks
 
     def images(self) -> Pixels:
-        with self._lock:
-            return self._host_images()
+        if self._images is None:
+            with self._lock, self._gpu.selected():
+                self._fetch_images()
+        assert self._images is not None
+        return self._images
 
     def extra(self) -> Floats:
-        with self._lock:
-            return self._host_extra()
+        if self._extra is None:
+            with self._lock, self._gpu.selected():
+                self._fetch_extra()
+        assert self._extra is not None
+        return enlarge_planes(self._extra, self._job.size)
 
     def device_mask(self) -> DeviceArray:
-        with self._lock:
+        with self._lock, self._gpu.selected():
             return self._mask_on_device()
 
     def leave(self) -> None:
-        self._host_images()
-        if self._shapes.extra:
-            self._host_extra()
-        if self._on_device:
+        self._fetch_images()
+        if self._job.shapes.extra:
+            self._fetch_extra()
+        if self._job.on_device:
             self._mask_on_device()
         else:
-            self._host_masks()
+            self._fetch_masks()
         self._slot = None
+
+    @property
+    def _pool(self) -> ArrayPool:
+        return self._engines_pool() or ArrayPool(self._gpu)
 
     def _finished_slot(self) -> Slot:
         assert self._slot, "leave() copies out whatever needs the slot"
         self._slot.done.wait()
         return self._slot
 
-    def _host_masks(self) -> Pixels:
-        if self._masks is None:
-            height, width = self._size
-            if self._on_device:
-                masks = np.empty((1, height, width), np.uint8)
-                self._copy_mask(masks.ctypes.data)
-            else:
-                padded = (self._batch, *self._size.padded())
-                pinned = self._finished_slot().host_out.memory.view(padded, np.uint8)
-                masks = pinned[:, :height, :width].copy()
-            self._masks = masks
-        return self._masks
+    def _fetch_masks(self) -> None:
+        if self._masks is not None:
+            return
+        job = self._job
+        if not job.on_device:
+            stored = self._finished_slot().host_out.memory.view(job.stored_shape, np.uint8)
+        elif self._device_mask:
+            stored = self._download(self._device_mask.address, (1, *job.size), np.uint8)
+        else:
+            address = self._finished_slot().masks(job).memory.address
+            stored = self._download(address, job.stored_shape, np.uint8)
+        masks = stored[:, : job.size.height, : job.size.width].copy()
+        self._is_finite = masks.max() != VOID  # which the fused head writes if they are not
+        self._masks = masks
 
-    def _host_extra(self) -> Floats:
+    def _fetch_extra(self) -> None:
         if self._extra is None:
-            planes = np.empty(self._shapes.extra_shape, np.float32)
-            address = self._finished_slot().device_out.memory.address + self._shapes.extra_offset
-            with self._transfer() as stream:
-                stream.copy(planes.ctypes.data, address, planes.nbytes)
-            planes = planes.reshape(self._batch, -1, *planes.shape[-2:])
-            self._extra = planes[..., : self._size.height, : self._size.width]
-        return self._extra
+            shapes, (height, width) = self._job.shapes, self._job.run_size
+            assert shapes.extra
+            address = self._finished_slot().network_out.memory.address + shapes.output.bytes
+            planes = self._download(address, shapes.extra.shape, np.float32)
+            self._extra = planes.reshape(len(planes), -1, *planes.shape[-2:])[..., :height, :width]
 
-    def _host_images(self) -> Pixels:
+    def _fetch_images(self) -> None:
         if self._images is None:
-            slot, shape = self._finished_slot(), (self._batch, *self._size.padded(), 3)
-            if self._on_device:
-                padded = np.empty(shape, np.uint8)
-                with self._transfer() as stream:
-                    stream.copy(padded.ctypes.data, slot.device_in.memory.address, padded.nbytes)
+            job, slot, shape = self._job, self._finished_slot(), (*self._job.stored_shape, 3)
+            if job.on_device:
+                stored = self._download(slot.images(job).memory.address, shape, np.uint8)
             else:
-                padded = slot.host_in.memory.view(shape, np.uint8)
-            self._images = own_rgb(padded[:, : self._size.height, : self._size.width], self._bgr)
-        return self._images
+                stored = slot.host_in.memory.view(shape, np.uint8)
+            self._images = own_rgb(stored[:, : job.size.height, : job.size.width], job.bgr)
 
     def _mask_on_device(self) -> DeviceArray:
+        """The first mask, without its padding."""
         if self._device_mask is None:
-            with self._gpu.selected():
-                memory = Memory(self._gpu, self._size.height * self._size.width)
-            self._copy_mask(memory.address)
-            self._device_mask = DeviceArray(memory, self._size)
+            job, pool, (height, width) = self._job, self._pool, self._job.size
+            mask = pool.new_array(job.size)
+            if self._slot:
+                source = self._finished_slot().masks(job).memory.address
+                pool.stream.pack_rows(mask.address, source, job.stored_shape[2], width, height)
+            else:
+                assert self._masks is not None
+                pool.stream.copy(mask.address, self._masks.ctypes.data, height * width)
+            pool.stream.wait()
+            self._device_mask = mask
         return self._device_mask
 
-    def _copy_mask(self, target: int) -> None:
-        """The first mask, without its padding, from wherever it is now."""
-        height, width = self._size
-        if self._slot:
-            source = self._finished_slot().device_out.memory.address
-            pitch = self._size.padded().width
-        elif self._device_mask:
-            source, pitch = self._device_mask.address, width
-        else:
-            source, pitch = self._host_masks().ctypes.data, width
-        with self._transfer() as stream:
-            stream.copy_rows(target, width, source, pitch, width, height)
-
-    @contextmanager
-    def _transfer(self) -> Iterator[Stream]:
-        """A stream of its own: the engine's are busy with later frames, or gone."""
-        with self._gpu.selected():
-            stream = Stream(self._gpu)
-            yield stream
-            stream.wait()
+    def _download(self, address: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        array, stream = np.empty(shape, dtype), self._pool.stream
+        stream.copy(array.ctypes.data, address, array.nbytes)
+        stream.wait()
+        return array

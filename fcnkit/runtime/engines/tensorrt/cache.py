@@ -10,7 +10,7 @@ from pathlib import Path
 from fcnkit import __version__
 from fcnkit.core.errors import FcnkitError
 from fcnkit.core.files import CACHE_VARIABLE, SCRATCH, cache_folder, write_bytes
-from fcnkit.runtime.engines.tensorrt.files import BuiltEngine, Fingerprint
+from fcnkit.runtime.engines.tensorrt.files import ENGINE_FORMAT, BuiltEngine, Fingerprint
 
 MAX_ENTRIES = 32
 
@@ -61,5 +61,6 @@ def cache_engine(built: BuiltEngine) -> None:
 
 
 def _entry_path(key: object) -> Path:
-    name = hashlib.sha256(json.dumps([__version__, key], sort_keys=True).encode()).hexdigest()
+    text = json.dumps([__version__, ENGINE_FORMAT, key], sort_keys=True)
+    name = hashlib.sha256(text.encode()).hexdigest()
     return cache_folder() / f"{name[:32]}.fcnkit-cache"

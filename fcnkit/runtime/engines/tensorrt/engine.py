@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fcnkit.core.errors import FcnkitError, InputError, ModelError, SetupError
+from fcnkit.core.errors import CheckFailedError, FcnkitError, InputError, ModelError, SetupError
 from fcnkit.core.files import check_output
 from fcnkit.runtime.engines.base import ANY_SIZE, Built, EngineOptions
 from fcnkit.runtime.engines.gpu.device import Gpu, Memory, Stream
-from fcnkit.runtime.engines.gpu.engine import GpuEngine
-from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER
-from fcnkit.runtime.engines.gpu.launcher import Shapes
+from fcnkit.runtime.engines.gpu.engine import GpuEngine, open_with_best_head
+from fcnkit.runtime.engines.gpu.executor import Addresses, Tensor
+from fcnkit.runtime.engines.gpu.graph import fusable_stride
+from fcnkit.runtime.engines.gpu.kernels import KernelError
 from fcnkit.runtime.engines.tensorrt.build import (
     build_engine,
     fingerprint,
@@ -23,10 +24,9 @@ from fcnkit.runtime.engines.tensorrt.build import (
     profiles_of,
 )
 from fcnkit.runtime.engines.tensorrt.cache import cache_engine, cached_engine
-from fcnkit.runtime.engines.tensorrt.files import BuiltEngine
+from fcnkit.runtime.engines.tensorrt.files import BuiltEngine, Fingerprint
 from fcnkit.runtime.engines.tensorrt.library import TensorRT, find_tensorrt
 from fcnkit.runtime.engines.tensorrt.profile import Profile
-from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.parity import GATES, Parity
 from fcnkit.runtime.probes import Probes
@@ -45,12 +45,12 @@ class TrtEngine(GpuEngine):
         self, built: BuiltEngine, trt: TensorRT, gpu: Gpu, check_probes: bool, profile: int = 0
     ) -> None:
         """`profile` numbers one of the engine's own profiles."""
-        self.description = f"{trt.version} on {gpu.name}"
+        self.description, self._built = f"{trt.version} on {gpu.name}", built
         self.limits = profiles_of(built.fingerprint.profile, built.probes.size)[profile]
         self._open_bridge = partial(TrtEngine, built, trt, gpu, check_probes=False, profile=1)
         with gpu.selected():
             loaded = LoadedEngine(built.plan, profile, trt, gpu)
-        super().__init__(built.spec, gpu, partial(Context, loaded))
+        super().__init__(built.spec, gpu, partial(Context, loaded), built.head_stride)
         del loaded  # so that closing frees it, even while an error's traceback holds this frame
         if check_probes:
             self.require_probes(built.probes, built.model_name)
@@ -69,10 +69,9 @@ class TrtEngine(GpuEngine):
                 return cls(built, trt, gpu, options.check_probes)
         except FcnkitError as error:
             log.info("the cached engine is unusable (%s)", error)
-        built = build_engine(model, marks, trt, gpu)
-        engine = cls(built, trt, gpu, options.check_probes)
-        if options.check_probes:
-            cache_engine(built)
+        engine = cls._built_now(model, marks, trt, gpu, options.check_probes)
+        if options.check_probes or engine.head_stride:
+            cache_engine(engine._built)
         return engine
 
     @classmethod
@@ -92,9 +91,11 @@ class TrtEngine(GpuEngine):
                 raise
             gpu = None
         marks = fingerprint(model, options.precision, profile, trt, gpu)
-        built = build_engine(model, marks, trt, gpu)
         if gpu:
-            cls(built, trt, gpu, check_probes=True).close()
+            with cls._built_now(model, marks, trt, gpu, check_probes=True) as engine:
+                built = engine._built
+        else:
+            built = build_engine(model, marks, trt, None, fusable_stride(model))
         built.save(path)
         return Built(f"{marks.machine}; {marks.precision}, {marks.profile}", path, gpu is not None)
 
@@ -126,6 +127,22 @@ class TrtEngine(GpuEngine):
             return cls(built, trt, gpu, options.check_probes)
         except ModelError as error:
             raise ModelError(f"{path}: {error}: {built.rebuild_command(path)}") from error
+        except (CheckFailedError, KernelError) as error:
+            if not built.head_stride:
+                raise
+            raise type(error)(
+                f"{error}. Built here, it gets another head if ours is the cause: "
+                f"{built.rebuild_command(path)}"
+            ) from error
+
+    @classmethod
+    def _built_now(
+        cls, model: ModelFile, marks: Fingerprint, trt: TensorRT, gpu: Gpu, check_probes: bool
+    ) -> "TrtEngine":
+        def open_probed(head_stride: int | None, check_probes: bool) -> TrtEngine:
+            return cls(build_engine(model, marks, trt, gpu, head_stride), trt, gpu, check_probes)
+
+        return open_with_best_head(model, open_probed, check_probes)
 
     def probe(self, probes: Probes) -> Parity:
         if self.limits.takes(probes.size):
@@ -176,27 +193,27 @@ class LoadedEngine:
 
 
 class Context:
-    def __init__(self, loaded: LoadedEngine, stream: Stream, one_shape: bool) -> None:
-        self._context, self._config = loaded.new_context(one_shape)  # first, so it is freed first
+    def __init__(
+        self, loaded: LoadedEngine, stream: Stream, only_shape: tuple[int, ...] | None
+    ) -> None:
+        # First, so that it is freed first.
+        self._context, self._config = loaded.new_context(one_shape=only_shape is not None)
         self._loaded, self._stream, self._check = loaded, stream, loaded.trt.check
         self._check(self._context, "make a context")
         chosen = self._context.set_optimization_profile_async(loaded.profile, stream.address)
         self._check(chosen, "select a profile")
         self._context.set_device_memory(loaded.scratch.address, loaded.scratch.size)
-        self._shapes: Shapes | None = None
+        self._image: Tensor | None = None
 
-    def enqueue(self, shapes: Shapes, image: int, channel_order: int, output: int) -> None:
-        context, raw = self._context, shapes.dtype is np.float32
-        if shapes != self._shapes:
-            self._shapes = None
-            self._check(context.set_input_shape(IMAGE, shapes.input), f"take {shapes.input}")
-            gives = tuple(context.get_tensor_shape(LOGITS if raw else MASK))
-            if gives != shapes.output:
-                raise ModelError(f"the engine gives {gives} for {shapes.input}; export it again")
-            self._shapes = shapes
-        addresses = {LOGITS: output} if raw else {MASK: output, CHANNEL_ORDER: channel_order}
-        if shapes.extra:
-            addresses[shapes.extra] = output + shapes.extra_offset
-        for name, address in {IMAGE: image, **addresses}.items():
-            self._check(context.set_tensor_address(name, address), f"bind {name}")
-        self._check(context.execute_async_v3(self._stream.address), f"run {shapes.input}")
+    def enqueue(self, inputs: Addresses, outputs: Addresses) -> None:
+        context, image = self._context, next(iter(inputs))
+        if image != self._image:
+            self._image = None
+            self._check(context.set_input_shape(image.name, image.shape), f"take {image.shape}")
+            for output in outputs:
+                if (gives := tuple(context.get_tensor_shape(output.name))) != output.shape:
+                    raise ModelError(f"the engine gives {gives} for {image.shape}; export it again")
+            self._image = image
+        for tensor, address in (inputs | outputs).items():
+            self._check(context.set_tensor_address(tensor.name, address), f"bind {tensor.name}")
+        self._check(context.execute_async_v3(self._stream.address), f"run {image.shape}")

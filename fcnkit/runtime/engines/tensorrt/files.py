@@ -13,10 +13,11 @@ from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.files import SCRATCH, atomic_write, log_kept, set_aside, write_bytes
 from fcnkit.core.spec import ModelSpec, check_format
 from fcnkit.runtime.engines.tensorrt.profile import Profile
+from fcnkit.runtime.graph.head import STRIDES
 from fcnkit.runtime.model_file import parse_json, read_model_bytes
 from fcnkit.runtime.probes import Probes
 
-ENGINE_FORMAT = 1  # also covers the inputs and profiles that `build` gives an engine
+ENGINE_FORMAT = 2  # also covers the inputs, outputs and profiles that `build` gives an engine
 ANY_RTX_GPU = "any RTX GPU"  # TensorRT-RTX builds for all of them when it sees none
 
 
@@ -48,11 +49,13 @@ class BuiltEngine:
     spec: ModelSpec
     probes: Probes
     model_name: str  # the ONNX file's name, without its folder
+    head_stride: int | None  # if it ends at the coarse scores, for the fused head
 
     def facts(self) -> dict[str, Any]:
         return {
             "kind": "engine",
             "model": self.model_name,
+            "head_stride": self.head_stride,
             "fingerprint": self.fingerprint.to_dict(),
         }
 
@@ -61,6 +64,7 @@ class BuiltEngine:
             "format": ENGINE_FORMAT,
             "engine_sha256": hashlib.sha256(self.plan).hexdigest(),
             "model": self.model_name,
+            "head_stride": self.head_stride,
             "fingerprint": self.fingerprint.to_dict(),
             "spec": self.spec.to_dict(),
             "probes": self.probes.to_dict(),
@@ -83,7 +87,10 @@ class BuiltEngine:
             raise ModelError(f"{source} has a damaged record ({error}); build it again") from error
         spec = ModelSpec.from_dict(stored.get("spec"), source)
         probes = Probes.from_dict(stored.get("probes"), source)
-        return cls(plan, fingerprint, spec, probes, str(stored.get("model")))
+        stride = stored.get("head_stride")  # format 1 has none
+        if stride is not None and (not isinstance(stride, int) or stride not in STRIDES):
+            raise ModelError(f"{source} has a damaged record (head_stride); build it again")
+        return cls(plan, fingerprint, spec, probes, str(stored.get("model")), stride)
 
     @classmethod
     def load(cls, path: Path) -> "BuiltEngine":

@@ -1,0 +1,1 @@
+"""`make gpu-dry-run`: the real onnxruntime-gpu and cuda-bindings, over the simulated GPU."""
