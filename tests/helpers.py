@@ -101,7 +101,7 @@ class Outcome:
 
 
 def fcnkit(*arguments, status=0):
-    """Run a command in this process, and check its exit status."""
+    """Run a command in this process, and check its exit status unless that is None."""
     out, err = io.StringIO(), io.StringIO()
     with (
         contextlib.redirect_stdout(out),
@@ -110,7 +110,7 @@ def fcnkit(*arguments, status=0):
     ):
         main([str(argument) for argument in arguments])
     outcome = Outcome(stop.value.code, out.getvalue(), err.getvalue())
-    assert outcome.status == status, outcome
+    assert status in (None, outcome.status), outcome
     return outcome
 
 

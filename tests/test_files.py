@@ -49,8 +49,8 @@ def test_a_stored_checkpoint_still_gives_the_masks_that_it_gave(path, tmp_path):
 
 def test_unknown_keys_are_ignored_and_a_newer_format_refused(tiny, tmp_path):
     assert Segmenter(with_spec(tiny, tmp_path / "m.onnx", novelty=1), "cpu").spec.classes[0] == "a"
-    with pytest.raises(ModelError, match=r"format 2.*upgrade"):
-        Segmenter(with_spec(tiny, tmp_path / "m.onnx", format=2))
+    with pytest.raises(ModelError, match=r"format 3.*upgrade"):
+        Segmenter(with_spec(tiny, tmp_path / "m.onnx", format=3))
 
 
 @given(
@@ -70,6 +70,8 @@ def test_unknown_keys_are_ignored_and_a_newer_format_refused(tiny, tmp_path):
             "extra",
             "value_range",
             "trained_side",
+            "scale",
+            "source_sides",
         ]
     ),
     value=st.recursive(

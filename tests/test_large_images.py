@@ -1,7 +1,5 @@
 """Tiles, and the second output through every path."""
 
-import logging
-
 import numpy as np
 import pytest
 import torch
@@ -98,14 +96,6 @@ def test_a_network_with_global_pooling_is_tiled_only_on_request(tmp_path, monkey
     assert pooled.spec.margin is None
     assert sizes_run(Segmenter(pooled, "cpu"), monkeypatch) == 530
     assert sizes_run(Segmenter(pooled, "cpu", tile=384), monkeypatch) <= 384
-
-
-def test_a_far_larger_image_is_mentioned_once(tiny, tmp_path, caplog):
-    path = edited(tiny, tmp_path / "m.onnx", trained_side=128)
-    with caplog.at_level(logging.WARNING, "fcnkit"):
-        for options in ({}, {"max_side": 128}, {"tile": 512}):
-            Segmenter(path, "cpu", **options).batch([IMAGE[:200, :200], IMAGE, IMAGE])
-    assert caplog.text.count("max_side=128") == 1
 
 
 @pytest.mark.parametrize("engine", ["cpu", "simulated", *GPU_ENGINES])

@@ -25,3 +25,16 @@ Mean = Annotated[
 ]
 Std = Annotated[str | None, Option(help="Goes with --mean.")]
 Bgr = Annotated[bool, Option("--bgr", help="Another program's model takes BGR.")]
+Scale = Annotated[
+    str | None,
+    Option(
+        help="frame: every image shows the same kind of view, so it runs at the training "
+        "resolution. pixel: a pixel keeps its size, so large images are tiled."
+    ),
+]
+MaxSide = Annotated[
+    int | None, Option(help="Shrink larger images to this; masks keep the image's size.")
+]
+Tile = Annotated[
+    int | None, Option(help="Cut larger images into tiles of this side.  [default: as needed]")
+]

@@ -42,7 +42,11 @@ class Size(NamedTuple):
         """The size with the same shape whose longer side is at most `max_side`."""
         if max_side is None or max(self) <= max_side:
             return self
-        return Size(*(max(1, round(side * max_side / max(self))) for side in self))
+        return self.scaled(max_side, max(self))
+
+    def scaled(self, new: int, old: int) -> "Size":
+        """By the ratio of `new` to `old`."""
+        return Size(*(max(1, round(side * new / old)) for side in self))
 
     def spelled_out(self) -> str:
         return f"{self} ({self.height} high, {self.width} wide)"

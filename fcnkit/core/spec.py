@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
 from fcnkit.core.errors import InputError, ModelError, check_choice
+from fcnkit.core.scaling import SCALES, Scaling
 from fcnkit.core.sizes import GRID, Size, check_max_side
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
 
-SPEC_FORMAT = 1
+SPEC_FORMAT = 2  # only a spec with a `scale` has it, so the others still open in 0.1
 MAX_CLASSES = 255
 PRECISIONS = ("fp32", "fp16", "int8")
 CHANNEL_ORDERS = ("rgb", "bgr")
@@ -54,6 +55,8 @@ class ModelSpec:
     fixed_size: tuple[int, int] | None = None
     fixed_batch: bool = False
     extra: str | None = None
+    scale: str | None = None
+    source_sides: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
@@ -84,6 +87,12 @@ class ModelSpec:
                 raise InputError(f"{name} is {length}; it must be a multiple of {step}, from 0")
         if self.fixed_size is not None:
             object.__setattr__(self, "fixed_size", tuple(Size.of(self.fixed_size)))
+        if self.source_sides is not None:
+            usual, longest = map(operator.index, self.source_sides)
+            if not 0 < usual <= longest:
+                raise InputError(f"source_sides is {usual}, {longest}; it must rise, from 1")
+            object.__setattr__(self, "source_sides", (usual, longest))
+        self._check_scale()
         if self.extra is not None:
             check_choice("--with", self.extra, EXTRAS)
         if self.value_range is not None:
@@ -95,6 +104,31 @@ class ModelSpec:
         frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
         for name, value in frozen.items():
             object.__setattr__(self, name, value)
+
+    def _check_scale(self) -> None:
+        if self.scale is None:
+            return
+        check_choice("--scale", self.scale, SCALES)
+        if self.fixed_size:
+            raise InputError("this model has one fixed size for every image; drop --scale")
+        if self.scale == "frame" and not self.scaling.usual_side:
+            raise InputError(
+                "--scale frame runs a model at its training resolution, which this file does not "
+                "hold; drop it, and give --max-side (max_side= in Python) when you run the model"
+            )
+        if self.scale == "pixel" and self.max_side and not self.scaling.longest_side:
+            raise InputError(
+                f"this model shrinks images to {self.max_side}, and does not hold by what ratio "
+                "that shrank its training images; train it again with --scale pixel"
+            )
+
+    @property
+    def scaling(self) -> Scaling:
+        trained = self.trained_side or None
+        # Without source_sides, a max_side that training kept to means photos of unknown size.
+        was_shrunk = trained and self.max_side and self.max_side >= trained
+        usual, longest = self.source_sides or (trained, None if was_shrunk else trained)
+        return Scaling(self.scale, self.max_side, self.fixed_size, usual, longest, trained)
 
     @property
     def padding(self) -> Colour:
@@ -109,7 +143,7 @@ class ModelSpec:
         return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": SPEC_FORMAT, **asdict(self)}
+        return {"format": SPEC_FORMAT if self.scale else 1, **asdict(self)}
 
     @classmethod
     def from_dict(cls, stored: Any, source: object) -> "ModelSpec":

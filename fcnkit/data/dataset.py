@@ -29,6 +29,13 @@ class Dataset:
     def spec(self) -> ModelSpec:
         return next(iter(self.splits.values())).spec
 
+    @property
+    def source_sides(self) -> tuple[int, int]:
+        """For the spec: the longer side of the median training image, and of the largest image."""
+        sides = {name: sorted(map(max, split.sizes)) for name, split in self.splits.items()}
+        longest = max(side for each in sides.values() for side in each)
+        return sides["train"][len(sides["train"]) // 2], longest
+
     def __str__(self) -> str:
         counts = ", ".join(f"{len(split)} {name}" for name, split in self.splits.items())
         return f"{self.layout.root}: {self.layout.kind}" + (f"; images: {counts}" if counts else "")

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,6 +50,7 @@ def export(
     target: str | None = None,
     raw: bool = False,
     extra: str | None = None,
+    scale: str | None = None,
     options: ImportOptions | None = None,
 ) -> Exported:
     """Write a model file, or a module with its spec, as ONNX that is checked against the original.
@@ -57,6 +58,7 @@ def export(
     A module maps normalised NCHW images to scores; it is left as it is. The default output lies
     beside the file, or is `model.onnx`. INT8 needs `calibrate`, a folder of images, and is made for
     one `target`: "cpu", the default, or "trt". `extra` adds the output "confidence" or "logits".
+    `scale` is "frame" or "pixel", and says how to run an image of another size than training's.
     `options` states what another program's file does not hold.
     """
     check_choice("the precision", precision, PRECISIONS)
@@ -86,6 +88,8 @@ def export(
         original = ModuleSource.from_module(source, spec)
     else:
         original = open_source(origin, options or ImportOptions())
+    if scale is not None:
+        original.spec = replace(original.spec, scale=scale)
 
     converter, notes = Converter(original, str(path), extra), list(original.notes)
     if samples and target:

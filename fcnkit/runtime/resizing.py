@@ -1,23 +1,18 @@
 """Fitting an image to an engine: as it is, resized, or in tiles."""
 
-import logging
 from numbers import Integral
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.images import Floats, Pixels, own_rgb, resize_image
 from fcnkit.core.sizes import GRID, MAX_IMAGE_PIXELS, Size, check_max_side
+from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import Engine, Run
 from fcnkit.runtime.enlarge import enlarge_mask, enlarge_planes
 from fcnkit.runtime.tiles import least_tile, run_in_tiles
 
-WHOLE_PIXELS, TILE = (
-    2048 * 2048,
-    1408,
-)  # a larger image is tiled; ResNet-18 needs 300 MB a megapixel
+WHOLE_PIXELS = 2048 * 2048  # a larger image is tiled; ResNet-18 needs 300 MB a megapixel
+TILE = 1408
 MARGIN_WITH_POOLING = 128  # no margin makes tiles exact there
-FAR_LARGER = 3  # times the longest side that the model was trained on
-
-log = logging.getLogger("fcnkit")
 
 
 class Fitter:
@@ -29,7 +24,7 @@ class Fitter:
                 f"this model runs only at {Size(*spec.fixed_size)}, and every image is resized to "
                 "that; drop max_side and tile (--max-side and --tile)"
             )
-        self._max_side, self._tile = max_side or spec.max_side, tile
+        self._scaling, self._tile = spec.scaling.with_max_side(max_side), tile
         self._margin = MARGIN_WITH_POOLING if spec.margin is None else spec.margin
         least = least_tile(self._margin)
         if tile is not None and (not isinstance(tile, Integral) or tile < least or tile % GRID):
@@ -37,7 +32,6 @@ class Fitter:
                 f"tile is {tile!r}; it must be a multiple of {GRID}, and at least {least} for this "
                 f"model's margin of {self._margin}"
             )
-        self._usual_side = None if self._max_side or tile else spec.trained_side
 
     def is_tiled(self, size: Size) -> bool:
         return bool(self._tile_for(self._run_size(size)))
@@ -59,7 +53,6 @@ class Fitter:
                 f"the image is {size.spelled_out()}, and {MAX_IMAGE_PIXELS:,} pixels is the most; "
                 "cut it up"
             )
-        self._mention_if_far_larger(size)
         run_size = self._run_size(size)
         tile = self._tile_for(run_size)
         if not tile and run_size == size:
@@ -75,13 +68,14 @@ class Fitter:
         return run if small is rgb else _ResizedRun(run, rgb[None])
 
     def _run_size(self, size: Size) -> Size:
-        fixed = self._engine.spec.fixed_size
-        return Size(*fixed) if fixed else size.shrunk(self._max_side)
+        if not self._tile:
+            self._scaling.check(size)
+        return self._scaling.run_size(size, tiled=bool(self._tile))
 
     def _tile_for(self, size: Size) -> Size | None:
         """None if the image runs whole, or the engine must be left to refuse it."""
         spec, limits = self._engine.spec, self._engine.limits
-        if spec.fixed_size or (spec.margin is None and not self._tile):
+        if spec.fixed_size or not (self._tile or tiles_by_default(spec)):
             return None
         side = self._tile or max(size.padded())
         if not self._tile and size.height * size.width > WHOLE_PIXELS:
@@ -90,17 +84,10 @@ class Fitter:
         cut = [longest for length, longest in zip(size, tile, strict=True) if length > longest]
         return tile if cut and min(cut) >= least_tile(self._margin) else None
 
-    def _mention_if_far_larger(self, size: Size) -> None:
-        usual = self._usual_side
-        if usual and max(size) >= FAR_LARGER * usual:
-            self._usual_side = None
-            log.warning(
-                "an image is %s, and the model was trained on none longer than %d; it runs at full "
-                "resolution. If it shows the same kind of scene with more pixels, as a phone photo "
-                "does, shrink it with max_side=%d (--max-side); if it shows more ground at the "
-                "same scale, as an aerial picture does, tile=%d (--tile) says so",
-                size, usual, usual, max(TILE, 4 * self._margin),
-            )  # fmt: skip
+
+def tiles_by_default(spec: ModelSpec) -> bool:
+    """With no margin, tiles change a network's masks, so the user must have asked for them."""
+    return spec.margin is not None or spec.scale == "pixel"
 
 
 class _ResizedRun(Run):

@@ -39,6 +39,8 @@ class Segmenter:
     channels: the order of arrays' channels, "bgr" for OpenCV. Files and PIL images state their own.
     max_side: shrink larger images to this before running; the mask still has the image's size.
     tile: cut larger images into overlapping tiles of this side; by default only very large ones.
+        Unless the model has a `scale`, an image far larger than its training images needs one of
+        these two.
     min_size, opt_size, max_size: the sizes that a `trt` engine is built for, as (height, width).
     """
 

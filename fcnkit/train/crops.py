@@ -54,8 +54,8 @@ class Crops(Dataset[Batch]):
     """Maps a visit to its crops. A small image is padded with void."""
 
     def __init__(self, split: TrainingSet, spec: ModelSpec, recipe: Recipe) -> None:
-        self._split, self._max_side, self._recipe = split, spec.max_side, recipe
-        self._crop = recipe.crop_for(split.sizes, spec.max_side)
+        self._split, self._scaling, self._recipe = split, spec.scaling, recipe
+        self._crop = recipe.crop_for(split.sizes, spec.scaling)
         self._grey = torch.tensor(spec.padding, dtype=torch.uint8)
         self._colour = v2.ColorJitter(0.3, 0.3, 0.3)
         self._may_mirror = not any(
@@ -63,7 +63,7 @@ class Crops(Dataset[Batch]):
         )
         self.rarity = 1 / np.sqrt(np.maximum(split.class_pixels.sum(axis=0), 1))
         self._appeal = self.rarity * (split.class_pixels > 0)
-        area = float(np.median([math.prod(size.shrunk(spec.max_side)) for size in split.sizes]))
+        area = float(np.median([math.prod(self._scaling.run_size(size)) for size in split.sizes]))
         self.count = _crops_a_visit(split.sizes, area, self._crop)
         self.coverage = min(self.count * math.prod(self._crop) / area, 1)  # by one visit
 
@@ -84,7 +84,7 @@ class Crops(Dataset[Batch]):
 
     def _window(self, labels: Pixels, appeal: np.ndarray, random: np.random.Generator) -> _Window:
         size, augment = np.array(labels.shape), self._recipe.augment
-        scale = max(Size(*labels.shape).shrunk(self._max_side)) / size.max()
+        scale = max(self._scaling.run_size(Size(*labels.shape))) / size.max()
         scale *= math.exp(random.uniform(*np.log(self._recipe.preset.scales))) if augment else 1
         extent = np.minimum(np.round(np.divide(self._crop, scale)), size).astype(int)
         corner = random.integers(size - extent + 1)

@@ -9,6 +9,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from fcnkit.core.errors import InputError, check_choice
+from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import GRID, Size
 from fcnkit.models.network import ParameterGroups
 
@@ -89,8 +90,8 @@ class Recipe:
             return 1
         return min(math.sqrt(max(SAFE_PASSES / passes, SAFE_STEPS / steps)), 1)
 
-    def crop_for(self, sizes: Sequence[Size], max_side: int | None) -> Size:
-        usual = np.median([size.shrunk(max_side) for size in sizes], axis=0)
+    def crop_for(self, sizes: Sequence[Size], scaling: Scaling) -> Size:
+        usual = np.median([scaling.run_size(size) for size in sizes], axis=0)
         fitting = Size(*np.clip(usual, 2 * GRID, CROP).astype(int).tolist()).padded()
         return self.crop or fitting
 

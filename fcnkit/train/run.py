@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fcnkit.core.errors import CheckFailedError, InputError, SetupError
+from fcnkit.core.errors import CheckFailedError, InputError, SetupError, check_choice
 from fcnkit.core.files import SCRATCH, check_output, make_room, write_bytes
+from fcnkit.core.scaling import FAR_LARGER, SCALES
 from fcnkit.core.sizes import check_max_side
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import Dataset, read_dataset
@@ -56,15 +57,19 @@ def train(
     recipe: Recipe,
     *,
     max_side: int | None = None,
+    scale: str | None = None,
     resume: bool = False,
     distillation: Distillation | None = None,
 ) -> Trained | None:
     """Under torchrun, each process calls this, and all but the first get None."""
     check_max_side(max_side)
+    if scale is not None:
+        check_choice("--scale", scale, SCALES)
     if distillation and recipe.is_classic:
         raise InputError("--unlabelled needs the default optimizer; drop --optimizer sgd")
     earlier = start.earlier(recipe.pretrained)
     architecture = start.architecture(earlier)
+    scale = scale or (earlier.spec.scale if earlier else None)
     output = output or Path(f"{architecture.model}.pt")
     check_output(output, (".pt", ".pth"), *filter(None, (start.weights, start.init)))
     with join_world() as world:
@@ -73,7 +78,7 @@ def train(
             if not resume:
                 make_room(output.with_suffix(LIVE_LOG_SUFFIX), "log")
         dataset = read_dataset(data, ("train", "val"))
-        spec = _announce(dataset, architecture.stride, max_side)
+        spec = _announce(dataset, architecture.stride, max_side, scale)
         torch.manual_seed(recipe.seed)
         checkpoint = start.checkpoint(
             spec, earlier, pretrained=recipe.pretrained, as_student=bool(distillation)
@@ -96,11 +101,11 @@ def train(
             raise
 
 
-def _announce(dataset: Dataset, stride: int, max_side: int | None) -> ModelSpec:
+def _announce(dataset: Dataset, stride: int, max_side: int | None, scale: str | None) -> ModelSpec:
     """Say what was found and decided, and return the new model's spec."""
     spec, training = dataset.spec, dataset.splits["train"]
     log.info("%s\n%d classes: %s", dataset, len(spec.classes), ", ".join(spec.classes))
-    if not max_side and (max_side := suggested_max_side(training)):
+    if not max_side and scale != "pixel" and (max_side := suggested_max_side(training)):
         log.info(
             "the photos are large for what is labelled in them, so the model shrinks them to "
             "--max-side %d, now and whenever it runs; give a larger value to keep more detail",
@@ -110,8 +115,17 @@ def _announce(dataset: Dataset, stride: int, max_side: int | None) -> ModelSpec:
         log.info("note: %s", note)
     if np.count_nonzero(training.class_pixels.sum(axis=0)) < 2:
         raise InputError("the train split holds only one class; add images that show the others")
-    sides = (max(size.shrunk(max_side)) for size in training.sizes)
-    return replace(spec, max_side=max_side, trained_side=max(sides))
+    source_sides = dataset.source_sides
+    spec = replace(spec, max_side=max_side, scale=scale, source_sides=source_sides)
+    if not scale:
+        log.info(
+            "the model will refuse an image that is over %d pixels long, until you say what it "
+            "shows: --scale frame for the same kind of view, or --scale pixel for more ground at "
+            "the same scale. `export` takes the option too",
+            FAR_LARGER * source_sides[1],
+        )
+    sides = (max(spec.scaling.run_size(size)) for size in training.sizes)
+    return replace(spec, trained_side=max(sides))
 
 
 class _Run:
@@ -141,6 +155,7 @@ class _Run:
             "unlabelled": bool(distillation),  # the fingerprint says which
             **asdict(recipe),
             "max_side": self._spec.max_side,
+            "scale": self._spec.scale,
             "the number of processes": world.size,
             "the data's fingerprint": digest.hexdigest()[:12],
         }

@@ -64,8 +64,8 @@ def _time_model(
     fixed = spec.fixed_size if spec else None
     workload = replace(workload, sizes=workload.sizes or [Size(*(fixed or USUAL_SIZE))])
     batches = _batches(path, workload)
-    if spec and (max_side := spec.max_side):
-        log.info("bench never shrinks, though this model runs at a longer side of %d", max_side)
+    if spec and (spec.max_side or spec.scale == "frame"):
+        log.info("bench runs each size as it is, though this model resizes images")
     options = replace(options, run_sizes=workload.sizes, run_batch=workload.batch)
 
     results = []

@@ -51,7 +51,7 @@ def demo(folder: Path) -> Demo:
     log.info("1/6 drawing a data set in %s", data)
     draw_shapes(data, {"train": 160, "val": 24}, Size(128, 192))
     log.info("2/6 training")
-    train(DataOptions(data), checkpoint, Start(), RECIPE)
+    train(DataOptions(data), checkpoint, Start(), RECIPE, scale="frame")
     log.info("3/6 exporting")
     model = export(checkpoint).path
     log.info("4/6 verifying against PyTorch")

@@ -28,12 +28,16 @@ def evaluate(
     engine: str,
     options: EngineOptions,
     report: Path | None = None,
+    *,
+    max_side: int | None = None,
+    tile: int | None = None,
 ) -> Accuracy:
     """`report` names an HTML page to write, or a picture: a grid of image, prediction and truth."""
     dataset = read_dataset(data, [split_name], read_spec(model))
     (split,) = dataset.splits.values()
     log.info("%s", "\nnote: ".join([str(dataset), *dataset.notes]))
-    with Segmenter(open_model(model, engine, options, split.sizes)) as segment:
+    opened = open_model(model, engine, options, split.sizes, max_side)
+    with opened, Segmenter(opened, max_side=max_side, tile=tile) as segment:
         if report:
             check_output(
                 report, _PAGES + _PICTURES, *(path for pair in split.pairs for path in pair.files)

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.image_files import open_image, upright_size
+from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import Engine, EngineFile, EngineOptions
 from fcnkit.runtime.engines.choose import engine_of_file, open_engine
 from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.resizing import tiles_by_default
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -45,8 +47,8 @@ def open_model(
         return open_engine(path, engine, options)
     if not is_checkpoint(path):
         model = ModelFile.load(path)
-        if image_sizes and model.spec.margin is None:
-            sizes = run_sizes(image_sizes, max_side or model.spec.max_side)
+        if image_sizes and not tiles_by_default(model.spec):
+            sizes = run_sizes(image_sizes, model.spec.scaling.with_max_side(max_side))
             options = replace(options, run_sizes=sizes)
         return open_engine(model, engine, options)
     if engine not in ("auto", "pytorch") or options.precision not in (None, "fp32"):
@@ -70,9 +72,9 @@ def sizes_of(images: Iterable[Path]) -> Iterator[Size]:
             yield upright_size(image)
 
 
-def run_sizes(image_sizes: Iterable[Size], max_side: int | None = None) -> Iterator[Size]:
+def run_sizes(image_sizes: Iterable[Size], scaling: Scaling) -> Iterator[Size]:
     """As the engine gets them, less those that are too large for one run."""
-    for size in image_sizes:
+    for size in map(scaling.run_size, image_sizes):
         with suppress(InputError):
-            check_run_size(1, size.shrunk(max_side))
-            yield size.shrunk(max_side)
+            check_run_size(1, size)
+            yield size

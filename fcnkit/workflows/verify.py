@@ -8,6 +8,7 @@ import numpy as np
 from fcnkit.core.errors import InputError
 from fcnkit.core.image_files import read_image
 from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.finding import photographs
@@ -64,7 +65,7 @@ def verify(
     if images and not photos:
         raise InputError(f"{images} is not a folder with images in it; check the path")
     probes, stated = read_exported(model).probes, stated or ImportOptions()
-    options = replace(options, check_probes=False, run_sizes=run_sizes(sizes_of(photos)))
+    options = replace(options, check_probes=False, run_sizes=run_sizes(sizes_of(photos), Scaling()))
     with open_model(model, engine, options) as running:
         if reference:
             original = open_source(reference, replace(stated, fallback=running.spec))

@@ -20,6 +20,8 @@ def command(
         Path | None,
         Option(help="An .html report to write; or a .png of images, predictions and truth."),
     ] = None,
+    max_side: options.MaxSide = None,
+    tile: options.Tile = None,
     precision: options.Precision = None,
     device: options.Device = 0,
     json: options.Json = False,
@@ -32,7 +34,7 @@ def command(
     from fcnkit.workflows.evaluate import evaluate
 
     settings = EngineOptions(precision=precision, device=device)
-    scores = evaluate(model, data, split, engine, settings, report)
+    scores = evaluate(model, data, split, engine, settings, report, max_side=max_side, tile=tile)
     if json:
         print_json(scores)
         return

@@ -26,6 +26,7 @@ def command(
     extra: Annotated[
         str | None, Option("--with", help="A second output: confidence or logits.")
     ] = None,
+    scale: options.Scale = None,
     builder: options.Builder = None,
     arch: options.Arch = None,
     classes: options.Classes = None,
@@ -42,7 +43,7 @@ def command(
     stated = ImportOptions(builder=builder, arch=arch, classes=classes, mean=mean, std=std, bgr=bgr)
     done = export(
         checkpoint, output=output, precision=precision, calibrate=calibrate, target=target,
-        raw=raw, extra=extra, options=stated,
+        raw=raw, extra=extra, scale=scale, options=stated,
     )  # fmt: skip
     original = "the original" if checkpoint.suffix.lower() == ".onnx" else "PyTorch"
     for note in done.notes:

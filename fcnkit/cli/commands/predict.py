@@ -21,12 +21,8 @@ def command(
     overlay: Annotated[
         bool, Option("--overlay", help="Also write NAME.overlay.jpg, with a legend.")
     ] = False,
-    max_side: Annotated[
-        int | None, Option(help="Shrink larger images to this; masks keep the image's size.")
-    ] = None,
-    tile: Annotated[
-        int | None, Option(help="Cut larger images into tiles of this side.  [default: as needed]")
-    ] = None,
+    max_side: options.MaxSide = None,
+    tile: options.Tile = None,
     seconds: Annotated[
         float | None, Option(min=0, help="Of each video.  [default: to its end, or Ctrl-C]")
     ] = None,

@@ -31,6 +31,7 @@ def command(
         int | None,
         Option(help="Shrink larger images to this, also when it runs.  [default: as needed]"),
     ] = None,
+    scale: options.Scale = None,
     optimizer: Annotated[
         str, Option(help="adamw, or sgd for the classic tutorial recipe.")
     ] = "adamw",
@@ -77,7 +78,14 @@ def command(
     distillation = Distillation(unlabelled, teacher) if unlabelled else None
     start = Start(choices=stated, weights=weights, init=init)
     done = train(
-        data, output, start, recipe, max_side=max_side, resume=resume, distillation=distillation
+        data,
+        output,
+        start,
+        recipe,
+        max_side=max_side,
+        scale=scale,
+        resume=resume,
+        distillation=distillation,
     )
     if done is None:
         return

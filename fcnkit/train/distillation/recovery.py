@@ -32,7 +32,7 @@ class BlendedCrops:
     hundred images alone would soon be learned by heart."""
 
     def __init__(self, split: TrainingSet, spec: ModelSpec, device: torch.device) -> None:
-        crop = Size(*map(min, Recipe().crop_for(split.sizes, spec.max_side), LARGEST_CROP))
+        crop = Size(*map(min, Recipe().crop_for(split.sizes, spec.scaling), LARGEST_CROP))
         recipe = Recipe(batch_size=BATCH_SIZE, crop=crop, seed=int(torch.randint(1 << 31, ())))
         batches = Batches(split, spec, recipe, World(device))
         self.rarity, self._spec, self._device = batches.rarity, spec, device

@@ -64,12 +64,15 @@ def tune(
     dataset = read_dataset(data, ("train", "val"), original.spec)
     for note in (*original.notes, *dataset.notes):
         log.info("%s", note)
+    if original.spec.max_side and not original.spec.source_sides:
+        # Or a lower max_side would make the training images themselves look far too large.
+        original = replace(original, spec=replace(original.spec, source_sides=dataset.source_sides))
     training = dataset.splits["train"]
     validation = validation_sample(dataset.splits["val"], training)
     pictures = gather_unlabelled(unlabelled, dataset) if unlabelled else Unlabelled()
     if unlabelled:
         log.info("%s", pictures)
-    sizes = list(run_sizes(validation.sizes, original.spec.max_side))
+    sizes = list(run_sizes(validation.sizes, original.spec.scaling))
     options = replace(options, run_sizes=sizes)
 
     torch.manual_seed(0)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -64,7 +64,9 @@ class Evaluator:
         self.trials: list[Trial] = []
 
     def evaluate(self, engine: Engine, settings: Settings) -> Trial:
-        segment, seconds = Segmenter(engine, max_side=settings.max_side), []
+        stored = engine.spec  # a stored max_side may be a ratio, which Segmenter's own never is
+        engine.spec = replace(stored, max_side=settings.max_side or stored.max_side)
+        segment, seconds, engine.spec = Segmenter(engine), [], stored
         rows: list[tuple[Overlaps, ...]] = []
         for image, truth in self._split:
             for _ in range(0 if rows else WARM_UP_CALLS):

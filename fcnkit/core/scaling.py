@@ -1,0 +1,55 @@
+"""The size at which an image goes through the network."""
+
+from typing import NamedTuple
+
+from fcnkit.core.errors import InputError
+from fcnkit.core.sizes import Size
+
+SCALES = ("frame", "pixel")
+FAR_LARGER = 2  # times the longest side in training; past it, only the user knows what is meant
+
+
+class Scaling(NamedTuple):
+    """The part of a spec that decides it. Every side here is an image's longer one."""
+
+    scale: str | None = None
+    max_side: int | None = None
+    fixed_size: tuple[int, int] | None = None
+    usual_side: int | None = None  # of the training images, before any shrinking
+    longest_side: int | None = None  # likewise; None: no image is too large
+    trained_side: int | None = None  # the longest as the network saw it
+
+    def with_max_side(self, max_side: int | None) -> "Scaling":
+        """Given when the model is run, it limits every image, and so settles their scale."""
+        if max_side is None:
+            return self
+        scale = "frame" if self.scale == "frame" else None
+        return self._replace(scale=scale, max_side=max_side, longest_side=None)
+
+    def run_size(self, size: Size, *, tiled: bool = False) -> Size:
+        """`tiled`: the user asked for tiles, so a far larger image shows more ground."""
+        if self.fixed_size:
+            return Size(*self.fixed_size)
+        usual, side = self.usual_side, self.max_side
+        if usual and self.scale == "pixel":
+            return size.scaled(min(side or usual, usual), usual)
+        if usual and tiled and self._is_far_larger(size):
+            return size.scaled(min(self.trained_side or usual, usual), usual)
+        if usual and self.scale == "frame":
+            return size.scaled(min(side or usual, usual), max(size))
+        return size.shrunk(side)
+
+    def check(self, size: Size) -> None:
+        """At full size a network misses a phone photo's objects; shrunk, an aerial scene's."""
+        if self.scale is None and self._is_far_larger(size):
+            side = self.max_side or self.usual_side
+            raise InputError(
+                f"the image is {size.spelled_out()}, over {FAR_LARGER} times as long as any in "
+                f"training ({self.longest_side}). If it shows the same kind of view with more "
+                f"pixels, as a phone photo does, give --max-side {side} (max_side= in Python), or "
+                "export the model with --scale frame. If it shows more ground at the same scale, "
+                "as an aerial picture does, give --tile 1408 (tile=), or export with --scale pixel"
+            )
+
+    def _is_far_larger(self, size: Size) -> bool:
+        return self.longest_side is not None and max(size) > FAR_LARGER * self.longest_side
