@@ -44,6 +44,7 @@ CONTENTS = {
     "defaultdict": {"model": WEIGHTS, "history": collections.defaultdict(list, loss=[1.0])},
     "loss module": {"model": WEIGHTS, "loss": torch.nn.CrossEntropyLoss(torch.ones(3))},
     "loss's state": {"unet": WEIGHTS, "criterion": {"weight": torch.ones(3)}},
+    "class weights": {"unet": WEIGHTS, "weights": np.ones(3)},
     "optimiser": {"model": WEIGHTS, "optimizer": torch.optim.Adam(NETWORK.parameters())},
     "own classes": {
         "model": WEIGHTS,

@@ -260,6 +260,11 @@ OUTPUTS = {
     "probabilities": (3, lambda s, i: doubled(s, i).softmax(1), lambda s: s.softmax(1)),
     "small": (3, lambda s, i: s, lambda s: s.softmax(1)),
     "sigmoid": (1, lambda s, i: doubled(s, i).sigmoid(), lambda s: torch.cat([-s, s], 1).sigmoid()),
+    "averaged": (
+        1,
+        lambda s, i: (doubled(s, i).sigmoid() + 1 - doubled(-s, i).sigmoid()) / 2,
+        lambda s: torch.cat([-s, s], 1).sigmoid(),
+    ),
     "one small logit": (1, lambda s, i: s[:, 0], lambda s: torch.cat([-s, s], 1).sigmoid()),
 }
 
@@ -301,7 +306,7 @@ def test_every_form_of_output(form, source, tmp_path):
     best = probabilities(their_output(network, picture(SIZES[2])))[0].max(0)
     assert np.mean(result.mask == best.indices.numpy()) > 0.999
     assert np.allclose(result.confidence, best.values, atol=1e-4)
-    assert form == "sigmoid" or ModelFile.load(done).head
+    assert form in ("sigmoid", "averaged") or ModelFile.load(done).head
 
 
 @pytest.mark.parametrize(

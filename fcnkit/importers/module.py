@@ -20,7 +20,13 @@ from fcnkit.importers.builder import build_module
 from fcnkit.importers.checkpoints import open_checkpoint
 from fcnkit.importers.metadata import read_metadata
 from fcnkit.importers.options import ImportOptions
-from fcnkit.importers.outputs import MAIN_OUTPUTS, TRIAL_SIZES, OutputForm, main_output_index
+from fcnkit.importers.outputs import (
+    MAIN_OUTPUTS,
+    TRIAL_SIZES,
+    OutputForm,
+    could_be_probabilities,
+    main_output_index,
+)
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.tensor_file import read_tensors
 from fcnkit.models.weights import weights_hash
@@ -30,7 +36,7 @@ _COMMON_SIZES = (Size(224, 224), Size(256, 256), Size(320, 480), Size(512, 512))
 # Operations that may follow a sigmoid or softmax, as when several are averaged.
 _KEEP_PROBABILITIES = (
     "Upsample", "View", "Squeeze", "Unsqueeze", "Slice", "Select", "Clone", "Permute", "Alias",
-    "Clamp", "ToCopy", "Flip", "Add", "Div", "Mul", "Mean", "Stack", "Cat",
+    "Clamp", "ToCopy", "Flip", "Add", "Sub", "Rsub", "Div", "Mul", "Mean", "Stack", "Cat",
 )  # fmt: skip
 
 
@@ -188,7 +194,7 @@ def _ends_in_probabilities(scores: Tensor) -> bool:
             steps += [earlier for earlier, _ in step.next_functions if earlier]
         else:
             ends.add(bool(step and step.name().startswith(("Sigmoid", "Softmax", "Hardsigmoid"))))
-    return ends == {True} and bool(scores.min() >= 0 and scores.max() <= 1)
+    return ends == {True} and could_be_probabilities(scores)
 
 
 def _trace(module: nn.Module, form: OutputForm) -> ModelProto:

@@ -13,7 +13,13 @@ from fcnkit.core.errors import CheckFailedError, InputError, ModelError
 from fcnkit.core.images import Floats, Pixels, pad
 from fcnkit.core.sizes import Size
 from fcnkit.importers.options import ImportOptions
-from fcnkit.importers.outputs import MAIN_OUTPUTS, TRIAL_SIZES, OutputForm, main_output_index
+from fcnkit.importers.outputs import (
+    MAIN_OUTPUTS,
+    TRIAL_SIZES,
+    OutputForm,
+    could_be_probabilities,
+    main_output_index,
+)
 from fcnkit.runtime.graph.edit import OPSET, assemble, sides
 from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
 from fcnkit.runtime.ort import onnxruntime, open_session, session_options, translated_errors
@@ -23,6 +29,7 @@ _KEEP_PROBABILITIES = (
     "Resize", "Upsample", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Identity", "Cast", "Clip",
     "Gather", "Transpose",
 )  # fmt: skip
+_COMBINE = ("Add", "Sub", "Div", "Mul", "Mean", "Sum", "Concat", "ReduceMean")  # as in averaging
 
 
 class GraphSource:
@@ -41,9 +48,10 @@ class GraphSource:
         names = _score_outputs(self._model, path)
         self._output = names[0]
         if len(names) > 1:
-            index = main_output_index([self._output_shape(sizes[0], name) for name in names])
+            index = main_output_index([self._trial(sizes[0], name).shape for name in names])
             self._output = names[index]
-        shapes = {size: self._output_shape(size, self._output) for size in sizes}
+        outputs = {size: self._trial(size, self._output) for size in sizes}
+        shapes = {size: each.shape for size, each in outputs.items()}
         first, last = shapes[sizes[0]], shapes[sizes[-1]]
         if len(first) not in (3, 4) or (not fixed and first[-2:] == last[-2:]):
             raise ModelError(
@@ -51,9 +59,9 @@ class GraphSource:
                 "scores whose size follows the image's"
             )
         chosen = self._output if len(self._model.graph.output) > 1 else None
-        self._form = OutputForm.of(
-            shapes, _ends_in_probabilities(self._model, self._output), chosen
-        )
+        in_range = all(map(could_be_probabilities, outputs.values()))
+        are_probabilities = in_range and _ends_in_probabilities(self._model, self._output)
+        self._form = OutputForm.of(shapes, are_probabilities, chosen)
         if has_spec(self._model):
             options.refuse_for(path)
             spec, self.notes = ModelFile.load(path).spec, []
@@ -88,9 +96,9 @@ class GraphSource:
         with translated_errors(f"run {self._path} on an input of shape {inputs.shape}"):
             return self._session.run([output], {self._input.name: inputs})[0]
 
-    def _output_shape(self, size: Size, output: str, batch: int = 1) -> tuple[int, ...]:
+    def _trial(self, size: Size, output: str, batch: int = 1) -> Floats:
         try:
-            return self._run(np.zeros((batch, 3, *size), np.float32), output).shape
+            return self._run(np.zeros((batch, 3, *size), np.float32), output)
         except ModelError as error:
             raise CheckFailedError(
                 f"{self._path} claims to take an image of {size}, but does not "
@@ -100,7 +108,7 @@ class GraphSource:
 
     def _takes_a_batch(self, size: Size) -> bool:
         try:
-            return self._output_shape(size, self._output, batch=2)[0] == 2
+            return len(self._trial(size, self._output, batch=2)) == 2
         except CheckFailedError:
             return False
 
@@ -149,11 +157,16 @@ def _score_outputs(model: ModelProto, path: Path) -> list[str]:
 
 
 def _ends_in_probabilities(model: ModelProto, output: str) -> bool:
-    makers = {name: node for node in model.graph.node for name in node.output}
-    node = makers.get(output)
-    while node and node.op_type in _KEEP_PROBABILITIES:
-        node = makers.get(node.input[0])
-    return bool(node and node.op_type in ("Sigmoid", "Softmax", "HardSigmoid"))
+    """By the operators that made them: scores between 0 and 1 could be either."""
+    wanted, ends = {output}, set()
+    for node in reversed(model.graph.node):
+        if wanted.isdisjoint(node.output) or node.op_type == "Constant":
+            continue
+        if node.op_type in _COMBINE + _KEEP_PROBABILITIES:
+            wanted.update(node.input if node.op_type in _COMBINE else node.input[:1])
+        else:
+            ends.add(node.op_type in ("Sigmoid", "Softmax", "HardSigmoid"))
+    return ends == {True}
 
 
 def _check_operators(model: ModelProto, path: Path) -> None:

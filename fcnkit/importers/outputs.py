@@ -117,6 +117,11 @@ class OutputForm:
         return library.log(output.clip(min=LEAST_PROBABILITY)) if self.are_probabilities else output
 
 
+def could_be_probabilities(output: Any) -> bool:
+    """With room for rounding, as after a resize."""
+    return bool(output.min() >= -0.01 and output.max() <= 1.01)
+
+
 def main_output_index(shapes: Sequence[Shape]) -> int:
     """Of several outputs with no usual name: the first of the largest, if their classes agree."""
     areas = [shape[-2] * shape[-1] for shape in shapes]

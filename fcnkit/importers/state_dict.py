@@ -34,7 +34,7 @@ def state_dict_in(stored: Any, path: Path) -> Tensors:
             and not _TRAINING_STATE.search(f"{key}.")
         }
         chosen = next((key for key in _WRAPPERS if key in inner), None)
-        modules = [stored[key] for key in _WRAPPERS if isinstance(stored.get(key), Placeholder)]
+        modules = [stored[key] for key in _WRAPPERS if _is_module(stored.get(key))]
         if chosen is None and modules:
             stored = modules[0]
             break
@@ -82,6 +82,11 @@ def without_prefixes(tensors: Tensors) -> Iterator[Tensors]:
         if not tops or len(shorter) < len(tensors):  # two would get the same name
             return
         tensors = shorter
+
+
+def _is_module(value: Any) -> bool:
+    parts = value if isinstance(value, Placeholder) else []
+    return any(isinstance(state, dict) and "_modules" in state for state in parts)
 
 
 def _holds_weights(stored: dict[Any, Any], depth: int = 3) -> bool:
