@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 from fcnkit.cli import main as command_line
@@ -30,10 +31,12 @@ def check_predict() -> None:
     image, expected = probes.images[0], probes.answer.masks[0]
     Path("images").mkdir()
     Image.fromarray(image).save("images/png.png")
-    Image.fromarray(image).save("images/tiff.tif", compression="tiff_lzw")
+    Image.fromarray(image).save("images/lzw.tif", compression="tiff_lzw")
+    planes = np.moveaxis(image, 2, 0) * np.uint16(257)  # as GDAL writes bands
+    tifffile.imwrite("images/bands.tif", planes, photometric="minisblack", planarconfig="separate")
     Image.fromarray(image).save("images/jpeg.jpg")
     fcnkit("predict", FP32, "images", "-o", "masks", "--overlay")
-    for name in ("png", "tiff"):  # JPEG changes the pixels
+    for name in ("png", "lzw", "bands"):  # JPEG changes the pixels
         agreement = (np.asarray(Image.open(f"masks/{name}.png")) == expected).mean()
         if agreement < MIN_AGREEMENT:
             sys.exit(f"only {agreement:.2%} of masks/{name}.png agrees with PyTorch")

@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 from hypothesis import given
@@ -14,9 +15,9 @@ from PIL import Image, ImageOps
 from fcnkit import FcnkitError, InputError, Segmenter
 from fcnkit.core import image_files
 from fcnkit.core.files import find_files
-from fcnkit.core.image_files import open_image, read_image, read_levels, upright_size
+from fcnkit.core.image_files import read_header, read_image, read_levels
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import edited, real_data
+from tests.helpers import edited, fcnkit, real_data
 
 IMAGE = noise((50, 70), 0)
 KINDS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP"]
@@ -47,8 +48,7 @@ def test_every_exif_orientation(kind, turn, monkeypatch):
     exif[0x0112] = turn
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded("PNG", exif=exif))))
     assert np.array_equal(read_image(encoded(kind, exif=exif)), expected)
-    with open_image(encoded(kind, exif=exif)) as image:
-        assert upright_size(image) == expected.size[::-1]
+    assert read_header(encoded(kind, exif=exif)) == (expected.size[::-1], turn)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -95,8 +95,7 @@ def test_damaged_bytes_give_a_whole_mask_or_a_clear_error(segment, kind, changes
     for place, value in changes.items():
         file[place] = value
     try:
-        with open_image(bytes(file)) as image:
-            size = upright_size(image)
+        size = read_header(bytes(file)).size
         if size.height * size.width < 1 << 20:  # a changed header may claim far more
             assert segment(file).mask.shape == size
     except FcnkitError:
@@ -144,3 +143,33 @@ def test_odd_but_whole_files_are_right_and_a_zero_filled_one_is_refused(tmp_path
     assert np.array_equal(read_image(jpeg + bytes(99)), read_image(jpeg))
     with pytest.raises(InputError, match="no end"):
         read_image(jpeg[: len(jpeg) // 2].ljust(9 * len(jpeg), b"\0"))
+
+
+def test_16_bit_grey_with_alpha_keeps_every_bit():
+    levels = np.random.default_rng(0).integers(0, 1 << 16, (9, 7, 2), np.uint16)
+    assert np.array_equal(read_levels(imagecodecs.png_encode(levels)), levels[..., 0])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF"])
+def test_an_animation_is_not_taken_for_its_first_frame(kind):
+    with pytest.raises(InputError, match="animation of 2 frames"):
+        read_image(encoded(kind, save_all=True, append_images=[Image.fromarray(~IMAGE)]))
+
+
+@pytest.mark.parametrize("target", ["unmounted", "day2"], ids=["dangling", "loop"])
+def test_a_broken_link_is_named(tiny, tmp_path, target):
+    link, out = tmp_path / "data/day2", tmp_path / "out"
+    link.parent.mkdir()
+    link.symlink_to(target)
+    Image.fromarray(IMAGE).save(tmp_path / "data/a.png")
+    assert "day2 is a broken link" in fcnkit("check", link.parent, status=2).err
+    done = fcnkit("predict", tiny, link.parent, "-o", out, "--json", status=1).json
+    assert (len(done["results"]), done["failed"][0]["input"]) == (1, str(link))
+    assert "broken link" in done["failed"][0]["error"]
+    for arguments in (
+        ["check", link],
+        ["predict", tiny, link, "-o", out],
+        ["predict", link, link.parent, "-o", out],
+        ["predict", tiny, link.parent, "-o", link],
+    ):
+        assert "day2" in fcnkit(*arguments, status=2).err

@@ -26,6 +26,7 @@ def _data_options(
     exif: Annotated[
         str | None, Option(help="Whether masks fit EXIF-turned images upright, or as stored.")
     ] = None,
+    bands: options.Bands = None,
     snap_masks: Annotated[
         bool,
         Option("--snap-masks", help="Take JPEG or smoothed masks to the nearest class colour."),

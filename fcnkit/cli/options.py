@@ -13,6 +13,10 @@ Threads = Annotated[int | None, Option(help="For the cpu engine.  [default: the 
 Precision = Annotated[str | None, Option(help="fp32 or fp16.  [default: the model's own]")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 Classes = Annotated[str | None, Option(help="A count, names with commas, or a class file.")]
+Bands = Annotated[
+    str | None,
+    Option(help="Three bands of each TIFF, from 1, such as 4,3,2.  [default: the model's]"),
+]
 Unlabelled = Annotated[
     Path | None, Option(help="A folder of images, or a video, with no masks, to learn from too.")
 ]

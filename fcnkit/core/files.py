@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from fcnkit.core.checksums import add_checksum, is_unchanged
 from fcnkit.core.errors import InputError
+from fcnkit.core.urls import shown_name, url_scheme
 
 PathLike = str | os.PathLike[str]
 
@@ -30,27 +31,57 @@ def cache_folder() -> Path:
     return Path(base or os.path.expanduser("~/.cache")) / "fcnkit"
 
 
-def find_files(folder: Path) -> list[Path]:
-    """Every file below a folder, through links too, sorted, without hidden files and folders."""
-    files, entered = [folder] if folder.is_file() else [], set()
+def find_files(folder: Path, *, with_broken_links: bool = False) -> list[Path]:
+    """Every file below a folder, through links too, sorted, without hidden files and folders.
 
-    def fail(error: OSError) -> None:
-        if isinstance(error, PermissionError) and Path(error.filename).name != "lost+found":
-            raise InputError(
-                f"cannot list {error.filename}: {error.strerror}; check its permissions"
-            )
-
-    for place, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        real = os.path.realpath(place)
-        if any((real, str(parent)) in entered for parent in Path(place).parents):
-            folders.clear()  # a link back to a folder above it
+    A broken link may stand for a whole folder, so it is an error, unless the caller asks for those.
+    """
+    if not folder.is_dir():
+        return [folder] if folder.is_file() else []
+    files: list[Path] = []
+    waiting: list[tuple[Path, tuple[str, ...]]] = [(folder, ())]
+    while waiting:
+        place, above = waiting.pop()
+        if (real := os.path.realpath(place)) in above:  # a link back to a folder above it
             continue
-        entered.add((real, str(Path(place))))
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [Path(place, name) for name in names if not name.startswith(".")]
+        for entry in _visible_entries(place):
+            path = place / entry.name
+            if entry.is_symlink() and not os.path.exists(path):
+                if not with_broken_links:
+                    raise missing_file(path)
+                files.append(path)
+            elif entry.is_dir():
+                waiting.append((path, (*above, real)))
+            else:
+                files.append(path)
         if len(files) > MAX_FILES:
             raise InputError(f"{folder} holds over {MAX_FILES:,} files; name a folder inside it")
     return sorted(files)
+
+
+def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry for entry in entries if not entry.name.startswith(".")]
+    except OSError as error:
+        if folder.name == "lost+found":  # the file system's own, which only root may read
+            return []
+        raise InputError(
+            f"cannot list {folder}: {error.strerror}; check its permissions"
+        ) from error
+
+
+def missing_file(path: PathLike) -> InputError:
+    """The error for a path that leads nowhere."""
+    name = os.fspath(path)
+    if url_scheme(name):
+        return InputError(f"{shown_name(name)} is a URL, and a file is needed here; download it")
+    if os.path.islink(path):
+        return InputError(
+            f"{name} is a broken link to {os.readlink(path)}; restore or mount what it points to, "
+            "or delete the link"
+        )
+    return InputError(f"{name} does not exist; check the path")
 
 
 @contextmanager

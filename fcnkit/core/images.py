@@ -7,16 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from fcnkit.core.bit_depth import to_8_bits
 from fcnkit.core.errors import InputError
 from fcnkit.core.sizes import Size
-from fcnkit.core.spec import ModelSpec
+from fcnkit.core.spec import Bands, ModelSpec
 from fcnkit.core.voc import Colour
 
 Pixels = NDArray[np.uint8]
 Levels = NDArray[Any]  # uint8 or uint16
 Floats = NDArray[np.float32]
-
-_TWELVE_BITS = 4095
 
 
 def check_layout(shape: Sequence[int], dtype: Any) -> None:
@@ -35,19 +34,25 @@ def check_layout(shape: Sequence[int], dtype: Any) -> None:
         raise InputError(f"the image's shape is {tuple(shape)}; it must be HxWx3 or HxW: {remedy}")
 
 
-def as_rgb(levels: Levels, value_range: tuple[int, int] | None, name: str = "the image") -> Pixels:
-    """HxWx3 bytes; grey is a view. 16-bit values are spread over `value_range`, or else all 16."""
+def as_rgb(levels: Levels, spec: ModelSpec | None, name: str = "the image") -> Pixels:
+    """HxWx3 bytes, by the model's bands and 16-bit range. Grey is a view."""
+    if spec and spec.bands and levels.ndim == 3 and levels.shape[2] > 3:
+        levels = pick_bands(levels, spec.bands, name)
     is_16_bit = levels.dtype.kind == "u" and levels.itemsize == 2
     check_layout(levels.shape, np.uint8 if is_16_bit else levels.dtype)
     if is_16_bit:
-        if not value_range and 0 < levels.max() <= _TWELVE_BITS:
-            raise InputError(
-                f"{name} has 16 bits but no value above {levels.max()}, as from a 10- or 12-bit "
-                "camera, and the model was not trained on such; scale it to uint8"
-            )
-        table = np.interp(np.arange(1 << 16), value_range or (0, 65535), (0, 255))
-        levels = table.round().astype(np.uint8)[levels]
+        levels = to_8_bits(levels, spec, name)
     return levels if levels.ndim == 3 else np.broadcast_to(levels[..., None], (*levels.shape, 3))
+
+
+def pick_bands(levels: Levels, bands: Bands, name: str) -> Levels:
+    """HxWxN to HxWx3. Bands count from 1, as in GDAL."""
+    if max(bands) > levels.shape[2]:
+        raise InputError(
+            f"{name} has no band {max(bands)}, only {levels.shape[2]} in all, and the chosen "
+            f"bands are {','.join(map(str, bands))}; choose others with --bands (bands= in Python)"
+        )
+    return np.stack([levels[..., band - 1] for band in bands], axis=2)
 
 
 def pad_into(target: Pixels, images: Pixels, colour: Colour) -> None:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from fcnkit.core.scaling import SCALES, Scaling
 from fcnkit.core.sizes import GRID, Size, check_max_side
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
 
-SPEC_FORMAT = 2  # only a spec with a `scale` has it, so the others still open in 0.1
+SPEC_FORMAT = 2  # only a spec with `scale` or `bands` has it, so others still open in 0.1
 MAX_CLASSES = 255
 PRECISIONS = ("fp32", "fp16", "int8")
 CHANNEL_ORDERS = ("rgb", "bgr")
@@ -19,6 +20,8 @@ EXTRAS = ("confidence", "logits")
 INT8_TARGETS = ("cpu", "trt")
 # A stored spec may lack the other fields, for which the defaults are safe.
 _REQUIRED = ("classes", "mean", "std", "max_side", "precision", "raw")
+
+Bands = tuple[int, ...]  # three, counted from 1
 
 
 class Normalisation(NamedTuple):
@@ -55,6 +58,8 @@ class ModelSpec:
     fixed_size: tuple[int, int] | None = None
     fixed_batch: bool = False
     extra: str | None = None
+    bands: Bands | None = None
+    dimmest_peak: int | None = None
     scale: str | None = None
     source_sides: tuple[int, int] | None = None
 
@@ -100,6 +105,8 @@ class ModelSpec:
             if not 0 <= low < high <= 65535:
                 raise InputError(f"value_range is {low} to {high}; it must rise, within 16 bits")
             object.__setattr__(self, "value_range", (low, high))
+        operator.index(self.dimmest_peak or 0)
+        object.__setattr__(self, "bands", parse_bands(self.bands))
         object.__setattr__(self, "held_out", tuple(map(str, self.held_out)))
         frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
         for name, value in frozen.items():
@@ -143,7 +150,7 @@ class ModelSpec:
         return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": SPEC_FORMAT if self.scale else 1, **asdict(self)}
+        return {"format": SPEC_FORMAT if self.scale or self.bands else 1, **asdict(self)}
 
     @classmethod
     def from_dict(cls, stored: Any, source: object) -> "ModelSpec":
@@ -155,6 +162,16 @@ class ModelSpec:
         except (InputError, KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"no {error}" if isinstance(error, KeyError) else error
             raise ModelError(f"{source} has a damaged spec ({cause}); export it again") from error
+
+
+def parse_bands(bands: str | Sequence[int] | None) -> Bands | None:
+    if bands is None:
+        return None
+    with suppress(TypeError, ValueError):
+        parts = map(int, bands.split(",")) if isinstance(bands, str) else map(operator.index, bands)
+        if len(numbers := tuple(parts)) == 3 and min(numbers) >= 1:
+            return numbers
+    raise InputError(f"the bands are {bands!r}; give three numbers, counted from 1, such as 4,3,2")
 
 
 def check_class_names(names: Sequence[str]) -> None:

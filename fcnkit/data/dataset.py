@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.spec import ModelSpec
+from fcnkit.core.image_files import check_bands_apply
+from fcnkit.core.spec import ModelSpec, parse_bands
 from fcnkit.data.finding import find_layout
 from fcnkit.data.holdout import Holdout, fingerprint, held_out_before, hold_out
 from fcnkit.data.labels.class_file import stated_classes
@@ -13,7 +14,7 @@ from fcnkit.data.labels.masks import MaskReader
 from fcnkit.data.layouts.base import SPLIT_WORDS, Layout
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
-from fcnkit.data.survey import Sample, survey, value_range
+from fcnkit.data.survey import Sample, bit_depth_notes, survey, with_value_range
 
 ALL = "all"  # a split of every labelled image
 
@@ -68,8 +69,11 @@ def scan_dataset(
     sources = {name: listed["train" if name == "val" and makes_val else name] for name in names}
 
     reader = MaskReader(options, classes.colours if classes else None)
+    bands = parse_bands(options.bands)
+    check_bands_apply(bands, (pair.image for pair in listed[ALL]))
+    bands = bands or (model.bands if model else None)
     surveyed = survey(
-        list(dict.fromkeys(pair for pairs in sources.values() for pair in pairs)), reader
+        list(dict.fromkeys(pair for pairs in sources.values() for pair in pairs)), reader, bands
     )
     dataset = Dataset(layout, notes=list(layout.notes))
     concerned = {*names, *(["train"] if makes_val and "val" in names else [])}
@@ -92,7 +96,7 @@ def scan_dataset(
     samples = {
         name: [valid[pair] for pair in pairs if pair in valid] for name, pairs in sources.items()
     }
-    spec = class_map.spec
+    spec = replace(class_map.spec, bands=bands)
     if makes_val and (pool := samples.get("train") or samples.get("val")):
         made = held_out_before(pool, model.held_out) if model else None
         if not made and model and "train" not in names:
@@ -103,7 +107,9 @@ def scan_dataset(
         spec = spec if model else replace(spec, held_out=[*map(fingerprint, made.val)])
         dataset.notes.append(made.note)
     if not model:
-        spec = replace(spec, value_range=value_range(samples.get("train", [])))
+        seen_in_training = [*samples.get("train", []), *samples.get("val", [])]
+        spec = with_value_range(spec, seen_in_training)
+        dataset.notes += bit_depth_notes(spec, seen_in_training)
     dataset.splits = {
         name: Split(each, spec, reader, class_map.labels) for name, each in samples.items()
     }

@@ -16,6 +16,7 @@ class DataOptions:
     exif: str | None = None  # which way up the masks are, where only one of a pair has the tag
     snap_masks: bool = False
     resize_masks: bool = False
+    bands: str | None = None  # which three to take from a TIFF, as in "4,3,2"
 
     def __post_init__(self) -> None:
         if not self.folder and not (self.images and self.masks):

@@ -36,7 +36,7 @@ class Split:
             labels = self.reader(pair, sample.size, sample.turn).labelled(self.labels)
         except KeyError as error:
             raise InputError(f"{pair.mask} has changed since it was checked; run again") from error
-        return read_image(pair.image, self.spec.value_range), labels
+        return read_image(pair.image, self.spec), labels
 
     def __iter__(self) -> Iterator[tuple[Pixels, Pixels]]:
         return (self[index] for index in range(len(self)))

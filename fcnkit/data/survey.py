@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fcnkit.core.bit_depth import Percentiles, choose_range, has_fewer_bits, percentiles
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import open_image, orientation, read_levels, upright_size
+from fcnkit.core.image_files import read_header, read_levels
 from fcnkit.core.images import Floats
 from fcnkit.core.sizes import Size
+from fcnkit.core.spec import Bands, ModelSpec
 from fcnkit.data.labels.masks import SNAP_REMEDY, Keys, MaskReader
 from fcnkit.data.layouts.base import Pair
 from fcnkit.data.near_duplicates import thumbnail
@@ -20,7 +22,6 @@ from fcnkit.data.near_duplicates import thumbnail
 MAX_KEYS = 1024  # in one mask
 MAX_THREADS = 8
 DRAFT_SIDE = 64
-_OUTLIERS = 0.01  # percent of the pixels at either end, such as a sensor's stuck ones
 
 
 @dataclass(frozen=True)
@@ -31,44 +32,50 @@ class Sample:
     keys: Keys
     areas_and_edges: NDArray[np.int64]  # for each key
     thumbnail: Floats
-    levels: tuple[int, int] | None  # the darkest and brightest value of a 16-bit image
+    levels: Percentiles | None  # of a 16-bit image
 
 
-def survey(pairs: Sequence[Pair], reader: MaskReader) -> dict[Pair, Sample | str]:
+def survey(
+    pairs: Sequence[Pair], reader: MaskReader, bands: Bands | None = None
+) -> dict[Pair, Sample | str]:
     """Each pair's sample, or what is wrong with it."""
     with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
-        return dict(zip(pairs, pool.map(partial(_survey_pair, reader), pairs), strict=True))
+        return dict(zip(pairs, pool.map(partial(_survey_pair, reader, bands), pairs), strict=True))
 
 
-def value_range(samples: Sequence[Sample]) -> tuple[int, int] | None:
-    """The 16-bit values that become black and white.
-
-    A 10- or 12-bit camera gets its whole scale. Values in a narrow band, as a thermal camera's are,
-    get that band with a margin.
-    """
-    levels = [each.levels for each in samples if each.levels]
+def with_value_range(spec: ModelSpec, samples: Sequence[Sample]) -> ModelSpec:
+    """The spec with the range that these images need, if any has 16 bits."""
+    levels = [each.levels for each in samples if each.levels is not None]
     if not levels:
-        return None
-    low, high = min(low for low, _ in levels), max(high for _, high in levels)
-    full = (1 << max(high.bit_length(), 8)) - 1
-    if 4 * (high - low) >= full or full == 255:
-        return 0, full
-    margin = max((high - low) // 4, (256 - high + low) // 2)
-    return max(low - margin, 0), min(high + margin, 65535)
+        return spec
+    dimmest_peak = min(int(each[-1]) for each in levels)
+    return replace(spec, value_range=choose_range(levels), dimmest_peak=dimmest_peak)
 
 
-def _survey_pair(reader: MaskReader, pair: Pair) -> Sample | str:
+def bit_depth_notes(spec: ModelSpec, samples: Sequence[Sample]) -> list[str]:
+    """Dark scenes and a camera with fewer bits look alike, so only the user can tell."""
+    value_range = spec.value_range or (0, 0)
+    dark = [
+        each.pair.image
+        for each in samples
+        if each.levels is not None and has_fewer_bits(each.levels, value_range)
+    ]
+    if not dark:
+        return []
+    return [
+        f"{len(dark)} images, such as {dark[0]}, are nearly black in the 16-bit range of the "
+        f"others, 0 to {value_range[1]}; if their camera has fewer bits, scale them to match"
+    ]
+
+
+def _survey_pair(reader: MaskReader, bands: Bands | None, pair: Pair) -> Sample | str:
     try:
-        with open_image(pair.image) as image:
-            turn, size = orientation(image), upright_size(image)
+        size, turn = read_header(pair.image)
         mask = reader(pair, size, turn)
         if len(mask.keys) > MAX_KEYS:
             return f"{pair.mask} has {len(mask.keys):,} colours, as if smoothed; {SNAP_REMEDY}"
-        pixels = read_levels(pair.image, at_least=DRAFT_SIDE)
+        pixels = read_levels(pair.image, bands, at_least=DRAFT_SIDE)
     except InputError as error:
         return str(error)
-    levels = None
-    if pixels.dtype != np.uint8:
-        low, high = np.percentile(pixels[::2, ::2], [_OUTLIERS, 100 - _OUTLIERS])
-        levels = int(low), int(high)
+    levels = None if pixels.dtype == np.uint8 else percentiles(pixels)
     return Sample(pair, size, turn, mask.keys, mask.areas_and_edges(), thumbnail(pixels), levels)

@@ -119,10 +119,10 @@ def _held_out_thumbnails(dataset: Dataset) -> list[Floats]:
     held = [each.thumbnail for each in validation.samples]
     for pair in test:
         with suppress(InputError):  # it cannot be scored either
-            held.append(thumbnail(read_levels(pair.image, at_least=DRAFT_SIDE)))
+            held.append(thumbnail(read_levels(pair.image, dataset.spec.bands, at_least=DRAFT_SIDE)))
     for pair in (*validation.pairs, *test):
         with suppress(InputError):
-            held.append(thumbnail(read_image(pair.image, dataset.spec.value_range)))
+            held.append(thumbnail(read_image(pair.image, dataset.spec)))
     return held
 
 
@@ -160,7 +160,7 @@ def _images(
                     yield cache_folder() / "frames" / f"{name}.jpg", pixels
             continue
         try:
-            pixels = read_image(file, dataset.spec.value_range)
+            pixels = read_image(file, dataset.spec)
         except InputError:
             left_out["that cannot be read"] += 1
         else:

@@ -3,8 +3,9 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from fcnkit.core.files import PathLike
 from fcnkit.core.image_files import read_image
 from fcnkit.core.images import Pixels, as_rgb
 from fcnkit.core.sizes import Size, SizeLike, check_max_side
-from fcnkit.core.spec import CHANNEL_ORDERS, ModelSpec
+from fcnkit.core.spec import CHANNEL_ORDERS, ModelSpec, parse_bands
 from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, EngineOptions, Run, SizeRange
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.arrays import is_on_gpu
@@ -41,6 +42,7 @@ class Segmenter:
     tile: cut larger images into overlapping tiles of this side; by default only very large ones.
         Unless the model has a `scale`, an image far larger than its training images needs one of
         these two.
+    bands: which three bands of a TIFF to take, counted from 1; by default, those of training.
     min_size, opt_size, max_size: the sizes that a `trt` engine is built for, as (height, width).
     """
 
@@ -55,12 +57,14 @@ class Segmenter:
         channels: str = "rgb",
         max_side: int | None = None,
         tile: int | None = None,
+        bands: Sequence[int] | None = None,
         min_size: SizeLike | None = None,
         opt_size: SizeLike | None = None,
         max_size: SizeLike | None = None,
     ) -> None:
         check_choice("channels", channels, CHANNEL_ORDERS)
         check_max_side(max_side)
+        bands = parse_bands(bands)
         if not isinstance(model, Engine):
             sizes = SizeRange(min_size, opt_size, max_size)
             options = EngineOptions(
@@ -68,6 +72,7 @@ class Segmenter:
             )
             model = open_engine(model, engine, options)
         self._engine, self._channels = model, channels
+        self._input_spec = replace(model.spec, bands=bands) if bands else model.spec
         self._fitter = Fitter(model, max_side, tile)
         self._readers: weakref.WeakSet[LatestFrames] = weakref.WeakSet()
 
@@ -173,19 +178,19 @@ class Segmenter:
         if is_on_gpu(image):
             run = self._engine.start_on_device(image, bgr, overlap, self._fitter.untiled_run_size)
         else:
-            pixels, bgr = _host_pixels(image, bgr, self.spec.value_range)
+            pixels, bgr = _host_pixels(image, bgr, self._input_spec)
             is_private = isinstance(image, _FILES)
             run = self._fitter.start(pixels, bgr=bgr, overlap=overlap, is_private=is_private)
         source = Path(image) if isinstance(image, str | os.PathLike) else None
         return run, Segmentation(run, self.spec, index, source)
 
 
-def _host_pixels(image: Any, bgr: bool, value_range: tuple[int, int] | None) -> tuple[Pixels, bool]:
+def _host_pixels(image: Any, bgr: bool, spec: ModelSpec) -> tuple[Pixels, bool]:
     """An HxWx3 array, and whether its channels are BGR."""
     if isinstance(image, bytearray | memoryview):
         image = bytes(image)
     if isinstance(image, _FILES):
-        return read_image(image, value_range), False
+        return read_image(image, spec), False
     try:
         array = np.asarray(image.__array__())
     except (AttributeError, TypeError, RuntimeError) as error:
@@ -193,7 +198,8 @@ def _host_pixels(image: Any, bgr: bool, value_range: tuple[int, int] | None) -> 
             f"the image is a {type(image).__name__}; pass a path, bytes, a PIL image or a uint8 "
             "array (OpenCV gives None for a frame that it could not read)"
         ) from error
-    pixels = as_rgb(array, value_range)
+    pixels = as_rgb(array, spec)
+    bgr = bgr and array.shape[2:] <= (3,)  # chosen bands are in the order that they were named
     if pixels.strides[2] < 0:  # `frame[..., ::-1]`: undo the view, which is slow to copy
         return pixels[..., ::-1], not bgr
     return pixels, bgr

@@ -37,7 +37,7 @@ class TrainingSet:
         place = self.order[index] - len(self.labelled)
         if place < 0:
             return self.labelled[self.order[index]]
-        image = read_image(self.unlabelled.paths[place], self.labelled.spec.value_range)
+        image = read_image(self.unlabelled.paths[place], self.labelled.spec)
         size = self.unlabelled.sizes[place]
         return resize_image(image, size), self.pseudo_labels(index, size)
 

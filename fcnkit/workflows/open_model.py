@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import open_image, upright_size
+from fcnkit.core.image_files import read_header
 from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
@@ -68,8 +68,8 @@ def open_model(
 def sizes_of(images: Iterable[Path]) -> Iterator[Size]:
     """The files are opened only if an engine asks. A bad one is reported in its turn."""
     for path in images:
-        with suppress(InputError), open_image(path) as image:
-            yield upright_size(image)
+        with suppress(InputError):
+            yield read_header(path).size
 
 
 def run_sizes(image_sizes: Iterable[Size], scaling: Scaling) -> Iterator[Size]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import save_image
+from fcnkit.core.image_files import check_bands_apply, save_image
+from fcnkit.core.spec import Bands
 from fcnkit.data.video import is_live, shown_name
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.segmentation import Segmentation
@@ -37,6 +38,7 @@ def predict(
     overlay: bool = False,
     max_side: int | None = None,
     tile: int | None = None,
+    bands: Bands | None = None,
     seconds: float | None = None,
 ) -> Predictions:
     """A bad input is recorded and the rest are done; if all are bad, that is an error."""
@@ -46,8 +48,9 @@ def predict(
     )
     videos = {str(path): outputs.pop(path)[0] for path in list(outputs) if is_video(path)}
     videos |= {source: recording_path(folder, number) for number, source in enumerate(live)}
+    check_bands_apply(bands, outputs)
     opened = open_model(model, engine, options, sizes_of(outputs), max_side)
-    with opened, Segmenter(opened, max_side=max_side, tile=tile) as segment:
+    with opened, Segmenter(opened, max_side=max_side, tile=tile, bands=bands) as segment:
         done = Predictions(segment.engine)
         for image, result in _each_outcome(segment, list(outputs)):
             try:

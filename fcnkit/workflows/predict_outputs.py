@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.files import check_output, check_replaceable, find_files
+from fcnkit.core.files import check_output, check_replaceable, find_files, missing_file
 from fcnkit.core.image_files import IMAGE_SUFFIXES
 from fcnkit.data.video import VIDEO_SUFFIXES
 from fcnkit.runtime.segmentation import MASK_KIND
 
 MASK_SUFFIX, OVERLAY_SUFFIX, VIDEO_SUFFIX = ".png", ".overlay.jpg", ".overlay.mp4"
-_UNREAD = (".heic", ".heif", ".avif", ".gif")  # pictures too, so each is reported, not passed over
+_UNREAD = (".heic", ".heif", ".avif", ".gif")  # images too, so each is reported, not passed over
 
 log = logging.getLogger("fcnkit")
 
@@ -49,17 +49,21 @@ def _gather(inputs: Sequence[Path], output_folder: Path) -> dict[Path, Path]:
     images: dict[str, tuple[Path, Path]] = {}
     for source in inputs:
         if not source.exists():
-            raise InputError(f"{source} does not exist; check the path")
+            raise missing_file(source)
         found, root = ([source], source.parent)
         if source.is_dir():
-            files = [path for path in find_files(source) if not path.name.endswith(VIDEO_SUFFIX)]
+            listed = find_files(source, with_broken_links=True)
+            files = [path for path in listed if not path.name.endswith(VIDEO_SUFFIX)]
             photos = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES + _UNREAD]
             videos = [path for path in files if is_video(path)]
             found, root = photos or videos, source
+            broken = [path for path in files if not os.path.exists(path)]  # each fails in its turn
+            found = sorted({*found, *broken})
             if photos and videos:
                 log.info("%s has %d videos too; name each to segment it", source, len(videos))
-            if source.resolve() in output_folder.resolve().parents:  # earlier results are no input
-                inner = source / output_folder.resolve().relative_to(source.resolve())
+            real_output = Path(os.path.realpath(output_folder))  # `resolve` fails on a link loop
+            if source.resolve() in real_output.parents:  # earlier results are no input
+                inner = source / real_output.relative_to(source.resolve())
                 found = [image for image in found if inner not in image.parents]
         if not found:
             raise InputError(

@@ -28,6 +28,7 @@ from fcnkit.workflows.open_model import (
 
 _COMPARED_FIELDS = (
     "classes", "palette", "mean", "std", "channels", "max_side", "label_ids", "value_range",
+    "bands",
 )  # fmt: skip
 
 
@@ -100,7 +101,7 @@ def _against(
         return Parity(spec), []
 
     def read(photo: Path) -> Pixels:
-        image = read_image(photo, spec.value_range)
+        image = read_image(photo, spec)
         return (resize_image(image, Size(*spec.fixed_size)) if spec.fixed_size else image)[None]
 
     batches = map(read, photos) if photos else None

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +29,7 @@ def command(
     """
     from fcnkit.workflows.check import check_data
 
-    name = data.folder.resolve().name if data.folder else "data"
+    name = Path(os.path.realpath(data.folder)).name if data.folder else "data"
     found = check_data(data, output or Path(f"{name}.sheet.jpg"), stride)
     if json:
         print_json(found)

@@ -26,6 +26,7 @@ def command(
     seconds: Annotated[
         float | None, Option(min=0, help="Of each video.  [default: to its end, or Ctrl-C]")
     ] = None,
+    bands: options.Bands = None,
     precision: options.Precision = None,
     device: options.Device = 0,
     threads: options.Threads = None,
@@ -35,6 +36,7 @@ def command(
 
     Example: fcnkit predict fcn8s.onnx photos -o masks --overlay
     """
+    from fcnkit.core.spec import parse_bands
     from fcnkit.runtime.engines.base import EngineOptions
     from fcnkit.workflows.predict import predict
 
@@ -48,6 +50,7 @@ def command(
         overlay=overlay,
         max_side=max_side,
         tile=tile,
+        bands=parse_bands(bands),
         seconds=seconds,
     )
     for failure in done.failed:

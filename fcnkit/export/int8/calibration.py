@@ -47,7 +47,7 @@ class CalibrationImages:
 def read_tiles(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
     """Batches of one, read, shrunk and padded as the runtime would."""
     for path in paths:
-        image = read_image(path, spec.value_range)
+        image = read_image(path, spec)
         if spec.fixed_size:
             yield pad(resize_image(image, Size(*spec.fixed_size))[None], spec.padding)
             continue

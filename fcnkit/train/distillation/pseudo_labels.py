@@ -82,7 +82,7 @@ def pseudo_label(
 
     if world.size > 1:  # each process fills its part of the machine's cache
         for path in unlabelled.paths[world.rank % world.local_size :: world.local_size]:
-            features.entry(read_image(path, training.spec.value_range))
+            features.entry(read_image(path, training.spec))
     entries, counts = [features.entry(image) for image, _ in training], []
     for path, size in tqdm(
         [*zip(unlabelled.paths, unlabelled.sizes, strict=True)],
@@ -90,7 +90,7 @@ def pseudo_label(
         leave=False,
         disable=None,
     ):
-        entries.append(features.entry(read_image(path, training.spec.value_range)))
+        entries.append(features.entry(read_image(path, training.spec)))
         labels = probe.labels(read_features(entries[-1]), size, CONFIDENT)
         counts.append(np.bincount(labels.ravel(), minlength=256)[: len(scores.classes)])
     log.info("the teacher looked at %d images; the rest were in its cache", features.computed)
