@@ -1,12 +1,19 @@
 """Reading a live source ahead of its user, and keeping only the newest frame."""
 
+import atexit
 import copy
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from fcnkit.core.errors import InputError
+from fcnkit.runtime.process import after_fork
+
 SECONDS_TO_STOP = 2  # a source that is stuck in a read cannot be interrupted
+
+_readers: "weakref.WeakSet[LatestFrames]" = weakref.WeakSet()
 
 
 class LatestFrames(Iterator[tuple[int, Any]]):
@@ -20,6 +27,8 @@ class LatestFrames(Iterator[tuple[int, Any]]):
             target=self._read, args=[frames], name="fcnkit-reader", daemon=True
         )
         self._reader.start()
+        _readers.add(self)
+        after_fork(self._end_in_child)
 
     def __next__(self) -> tuple[int, Any]:
         with self._change:
@@ -48,10 +57,23 @@ class LatestFrames(Iterator[tuple[int, Any]]):
         except BaseException as error:
             self._stop(error)
 
+    def _end_in_child(self) -> None:
+        self._change, self._frame = threading.Condition(), None
+        self._end = InputError(
+            "this stream's source is read by the parent process; start a new stream after the fork"
+        )
+
     def _stop(self, reason: BaseException) -> None:
         with self._change:
             self._end = self._end or reason
             self._change.notify()
+
+
+@atexit.register
+def _stop_readers() -> None:
+    """A thread that is still inside a source's C++ code, such as OpenCV's, would abort the exit."""
+    for reader in list(_readers):
+        reader.close(SystemExit())
 
 
 def _own_copy(frame: Any) -> Any:

@@ -1,7 +1,8 @@
 """The calls into ONNX Runtime that every user of it makes."""
 
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +11,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import FcnkitError, ModelError, require
 from fcnkit.runtime.graph.edit import assemble
+from fcnkit.runtime.process import after_fork, native_call, never_free_after_fork
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _LARGE_TENSOR, _PLAIN_TYPES = 1 << 14, (TensorProto.FLOAT, TensorProto.INT8, TensorProto.FLOAT16)
@@ -71,16 +73,42 @@ def open_session(
     graph: bytes, name: str, options: Any = None, providers: Sequence[Any] = (CPU_PROVIDER,)
 ) -> Any:
     with translated_errors(f"load {name}"):
-        return onnxruntime().InferenceSession(
+        session = onnxruntime().InferenceSession(
             graph, options or session_options(), providers=list(providers), enable_fallback=False
         )
+    never_free_after_fork(session)
+    return session
+
+
+class ForkSafeSession:
+    """A CPU session that a forked child opens again on first use: its threads are not forked."""
+
+    def __init__(self, opener: Callable[[], Any]) -> None:
+        self._opener, self._lock = opener, threading.Lock()
+        self._session = opener()
+        after_fork(self._forget)
+
+    def run(self, outputs: list[str] | None, inputs: dict[str, Any]) -> Any:
+        with self._lock:
+            self._session = self._session or self._opener()
+        with native_call():
+            return self._session.run(outputs, inputs)
+
+    def _forget(self) -> None:
+        self._session, self._lock = None, threading.Lock()
+
+
+def one_thread_session(graph: ModelProto, name: str) -> ForkSafeSession:
+    content = graph.SerializeToString()
+    return ForkSafeSession(lambda: open_session(content, name, session_options(threads=1)))
 
 
 @contextmanager
 def translated_errors(action: str) -> Iterator[None]:
     """ONNX Runtime's errors share no base class but Exception."""
     try:
-        yield
+        with native_call():
+            yield
     except FcnkitError:
         raise
     except Exception as error:

@@ -65,12 +65,20 @@ class Segmenter:
         check_choice("channels", channels, CHANNEL_ORDERS)
         check_max_side(max_side)
         bands = parse_bands(bands)
+        self._arguments: dict[str, Any] | None = None  # what it is pickled as
         if not isinstance(model, Engine):
             sizes = SizeRange(min_size, opt_size, max_size)
             options = EngineOptions(
                 precision=precision, device=device, threads=threads, size_range=sizes
             )
-            model = open_engine(model, engine, options)
+            path, model = model, open_engine(model, engine, options)
+            if isinstance(path, str | os.PathLike):
+                self._arguments = {
+                    "model": Path(path).absolute(), "engine": engine, "precision": precision,
+                    "device": device, "threads": threads, "channels": channels,
+                    "max_side": max_side, "tile": tile, "bands": bands,
+                    "min_size": min_size, "opt_size": opt_size, "max_size": max_size,
+                }  # fmt: skip
         self._engine, self._channels = model, channels
         self._input_spec = replace(model.spec, bands=bands) if bands else model.spec
         self._fitter = Fitter(model, max_side, tile)
@@ -133,6 +141,16 @@ class Segmenter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._arguments is None:
+            raise InputError(
+                "a Segmenter is pickled as its model's path; open this one from a file"
+            )
+        return self._arguments
+
+    def __setstate__(self, arguments: dict[str, Any]) -> None:
+        Segmenter.__init__(self, **arguments)
 
     def __repr__(self) -> str:
         return f"<Segmenter {self.engine}: {self._engine.description}, {self.spec.precision}>"

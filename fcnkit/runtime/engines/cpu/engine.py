@@ -1,6 +1,7 @@
 """The `cpu` engine: ONNX Runtime's CPU provider up to the scores, then a head of our own."""
 
 import copy
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,12 +27,14 @@ from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.graph.edit import IMAGE, assemble
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import (
+    ForkSafeSession,
     LoadableGraph,
+    one_thread_session,
     onnxruntime,
-    open_session,
     session_options,
     translated_errors,
 )
+from fcnkit.runtime.process import after_fork
 
 MAX_SIDE_BY_SIDE = 4  # one image to a core wastes no time on sharing out each layer
 
@@ -71,19 +74,16 @@ class CpuEngine(Engine):
                 inputs=[head.scores_info()],
                 outputs=model.onnx.graph.output[1:],
             )
-            self._extra_session = open_session(
-                tail.SerializeToString(), model.name, session_options(threads=1)
-            )
-        self._session = self._open(self._threads)
+            self._extra_session = one_thread_session(tail, model.name)
+        self._scores_name = head.scores_info().name if head else None
+        self._session: Any = self._open(self._threads)
 
         counts = range(1, MAX_SIDE_BY_SIDE + 1)
         self._lane_count = max(count for count in counts if self._threads % count == 0)
         self.runs_in_flight = self._lane_count + (self._lane_count > 1)  # one waits, so none idles
-        self._lanes = ThreadPoolExecutor(self._lane_count, "fcnkit")  # threads start on first use
-        self._lane = threading.local()
         self._shared_lane_session: Any = None
-        self._lock, self._large_run = threading.Lock(), threading.Lock()
-        self._places = threading.BoundedSemaphore(self._lane_count)  # each run has its own memory
+        self._new_lanes()
+        after_fork(self._new_lanes)
 
     def close(self) -> None:
         self._lanes.shutdown()  # runs already started finish
@@ -92,11 +92,19 @@ class CpuEngine(Engine):
             self._session = self._shared_lane_session = self._graph = self._extra_session = None
             self._head, self._lane = None, threading.local()
 
+    def _new_lanes(self) -> None:
+        """Again in a forked child, where the threads are gone and their locks may be held."""
+        self._lanes = ThreadPoolExecutor(self._lane_count, "fcnkit")  # threads start on first use
+        self._lane = threading.local()
+        self._lock, self._large_run = threading.Lock(), threading.Lock()
+        self._places = threading.BoundedSemaphore(self._lane_count)  # each run has its own memory
+
     def _start(self, images: Pixels, bgr: bool, overlap: bool) -> Run:
         rgb = own_rgb(images, bgr)
         if overlap and self._lane_count > 1 and rgb.size <= 3 * SIDE_BY_SIDE_PIXELS:
             try:
-                return _LaneRun(self._lanes.submit(lambda: self._finish(rgb, self._lane_session())))
+                run = self._lanes.submit(lambda: self._finish(rgb, self._lane_session()))
+                return _LaneRun(run, lambda: self._finish(rgb, self._session))
             except RuntimeError:  # another thread is closing the engine
                 pass
         return self._finish(rgb, self._session)
@@ -105,7 +113,7 @@ class CpuEngine(Engine):
         return self._run(normalised, self._session)[0]
 
     def _finish(self, rgb: Pixels, session: Any) -> Run:
-        head, extra_session = self._head, self._extra_session
+        head, extra_session, scores_name = self._head, self._extra_session, self._scores_name
         padded = pad(rgb, self.spec.padding)
         first, *others = self._run(padded, session)
         masks, inside = first, (..., slice(rgb.shape[1]), slice(rgb.shape[2]))
@@ -120,7 +128,7 @@ class CpuEngine(Engine):
             )
 
         def extra() -> Floats:
-            planes = others or extra_session.run(None, {extra_session.get_inputs()[0].name: first})
+            planes = others or extra_session.run(None, {scores_name: first})
             return planes[0].reshape(len(rgb), -1, *planes[0].shape[-2:])[inside]
 
         return FinishedRun(
@@ -142,29 +150,41 @@ class CpuEngine(Engine):
                 self._shared_lane_session = self._lane.session if threads == 1 else None
         return self._lane.session
 
-    def _open(self, threads: int) -> Any:
-        # The `trt` form's 8-bit weights would saturate the integer kernels of x86 without VNNI.
-        options = session_options(threads, integers=self.spec.target != "trt")
+    def _open(self, threads: int) -> ForkSafeSession:
         self._check_open()
-        assert self._graph
-        return self._graph.open(self._name, options)
+        graph, name = self._graph, self._name
+        assert graph
+        # The `trt` form's 8-bit weights would saturate the integer kernels of x86 without VNNI.
+        integers = self.spec.target != "trt"
+        return ForkSafeSession(
+            lambda: graph.open(name, session_options(threads, integers=integers))
+        )
 
 
 class _LaneRun(Run):
-    def __init__(self, run: "Future[Run]") -> None:
-        self._run = run
+    def __init__(self, future: "Future[Run]", run_again: Callable[[], Run]) -> None:
+        """`run_again` is for a forked child, where no lane will finish the future."""
+        process = os.getpid()
+        self._run: Run | Callable[[], Run] = lambda: (
+            future.result() if os.getpid() == process else run_again()
+        )
 
     def wait(self) -> None:
-        self._run.result()
+        self._finished()
 
     def masks(self) -> Pixels:
-        return self._run.result().masks()
+        return self._finished().masks()
 
     def images(self) -> Pixels:
-        return self._run.result().images()
+        return self._finished().images()
 
     def extra(self) -> Floats:
-        return self._run.result().extra()
+        return self._finished().extra()
+
+    def _finished(self) -> Run:
+        run = self._run
+        self._run = finished = run if isinstance(run, Run) else run()
+        return finished
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return copy.copy, (self._run.result(),)  # a Future cannot be pickled
+        return copy.copy, (self._finished(),)  # a Future cannot be pickled

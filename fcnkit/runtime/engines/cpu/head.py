@@ -20,7 +20,7 @@ from onnx import TensorProto
 from fcnkit.core.images import Floats, Pixels, with_edges
 from fcnkit.runtime.graph.edit import Writer, assemble, empty_model, tensor_info
 from fcnkit.runtime.graph.head import Head
-from fcnkit.runtime.ort import open_session, session_options
+from fcnkit.runtime.ort import one_thread_session
 
 _SCORES_AT_ONCE = 1 << 16  # 256 kB, which stays in the cache
 
@@ -126,5 +126,5 @@ def _matrix_product() -> Callable[[Floats, Floats], Floats]:
     ends = [tensor_info(name, TensorProto.FLOAT, [None, None]) for name in ("a", "b", "ab")]
     graph.op("MatMul", "a", "b", output="ab")
     model = assemble(empty_model(), graph.nodes, inputs=ends[:2], outputs=ends[2:])
-    session = open_session(model.SerializeToString(), "the head", session_options(threads=1))
+    session = one_thread_session(model, "the head")
     return lambda a, b: session.run(None, {"a": a, "b": b})[0]
