@@ -14,7 +14,8 @@ from fcnkit import Segmenter
 from fcnkit.core.image_files import find_images, read_image
 from fcnkit.core.images import resize_image
 from fcnkit.core.sizes import Size
-from fcnkit.data.video import Format, Frame, video_writer
+from fcnkit.data.video import Format, Frame
+from fcnkit.data.video_writer import video_writer
 from fcnkit.measure.latency import race
 from fcnkit.workflows.predict_video import predict_video
 

@@ -9,7 +9,7 @@ from fcnkit import Segmenter
 model, source, *_ = *(word for word in sys.argv[1:] if word != "--no-window"), "0"
 camera = cv2.VideoCapture(int(source) if source.isdecimal() else source)
 if not camera.isOpened():
-    sys.exit(f"cannot open {source}")
+    sys.exit("cannot open the camera or video")  # not its name: a URL may hold a password
 
 
 def frames():

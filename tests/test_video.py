@@ -1,4 +1,6 @@
 import http.server
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from fractions import Fraction
@@ -9,7 +11,9 @@ import numpy as np
 import pytest
 
 from fcnkit import InputError, Segmenter
-from fcnkit.data.video import Video, is_live, shown_name
+from fcnkit.core.urls import shown_name
+from fcnkit.data.video import Format, Frame, Video, is_live
+from fcnkit.data.video_writer import recorder
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import fcnkit, write_video
 
@@ -101,7 +105,6 @@ def test_what_counts_as_live(tmp_path, monkeypatch):
     (tmp_path / "2024").mkdir()
     sources = ["0", "/dev/video9", "rtsp://camera/a", "2024", "a.mp4", "concat:a|b"]
     assert [is_live(each) for each in sources] == [True] * 3 + [False] * 3
-    assert shown_name("rtsp://me:p@ss@camera/a?token=1") == "rtsp://camera/a"
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])
@@ -131,3 +134,101 @@ def test_tags_that_are_not_utf8_do_no_harm(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
     with closing(Video(str(path))) as video:
         assert len(list(video.frames())) == 3
+
+
+@pytest.mark.parametrize(
+    ("codec", "pixels", "settings"),
+    [("mjpeg", "yuvj420p", {}), ("mpeg4", "yuv420p", {}), ("libx264", "yuv420p", {"bf": "0"})],
+)
+def test_an_avis_dropped_frames_keep_their_time(tiny, tmp_path, codec, pixels, settings):
+    with av.open(str(tmp_path / "gaps.avi"), "w") as container:
+        stream = container.add_stream(codec, 25, settings)
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 64, 96, pixels
+        for image, time in zip(frames(), [0, 1, 2, 50, 51, 75, 76, 90], strict=True):
+            frame = av.VideoFrame.from_ndarray(image, format="rgb24")
+            frame.pts, frame.time_base = time, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    fcnkit("predict", tiny, tmp_path / "gaps.avi", "-o", tmp_path)
+    times, _ = played(tmp_path / "gaps.overlay.mp4")
+    assert times == (0, 40, 80, 2000, 2040, 3000, 3040, 3600)
+
+
+def test_an_avi_with_b_frames_plays_evenly(tmp_path):
+    path = write_video(tmp_path / "a.avi", frames(), range(0, 320, 40))
+    with closing(Video(str(path))) as video:
+        assert [frame.time for frame in video.frames()] == [Fraction(n, 25) for n in range(8)]
+
+
+def test_a_recording_plays_while_it_is_written(tmp_path):
+    """So it does after a kill, which leaves what the file holds at that moment."""
+    path, times = tmp_path / "live.mp4", [*TIMES, *range(820, 2000, 40)]
+    with recorder(path, Format(Fraction(25), 64, None)) as write:
+        for time in times:
+            write(Frame(noise((64, 96), time), Fraction(time, 1000)))
+        so_far, _ = played(path)
+    assert list(so_far) == times[: len(so_far)]
+    assert so_far[-1] >= times[-1] - 300
+    assert list(next(played(path))) == times
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a size limit stands in for a full disk")
+def test_a_full_disk_leaves_a_recording_that_plays_to_its_end(tmp_path):
+    program = """
+import itertools, resource, sys, numpy as np
+from fractions import Fraction
+from pathlib import Path
+from fcnkit.data.video_writer import Format, Frame, recorder
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+with recorder(Path(sys.argv[1]), Format(Fraction(25), 64, None)) as write:
+    for number in itertools.count():
+        noise = np.random.default_rng(number).integers(0, 256, (64, 96, 3), np.uint8)
+        write(Frame(noise, Fraction(number, 25)))
+"""
+    command = [sys.executable, "-B", "-c", program, tmp_path / "live.mp4"]
+    assert (
+        "InputError: cannot write" in subprocess.run(command, capture_output=True, text=True).stderr
+    )
+    assert len(next(played(tmp_path / "live.mp4"))) >= 7
+    assert 50_000 < (tmp_path / "live.mp4").stat().st_size < 100_000
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("rtsp://me:p@ss@camera:554/a?token=1", "rtsp://camera"),
+        ("http://10.0.0.2/v.ts?user=me@example.com&password=SECRET", "http://10.0.0.2"),
+        ("rtsp://10.0.0.2/user=admin&password=SECRET", "rtsp://10.0.0.2"),
+        ("rtsp://10.0.0.2;password=SECRET", "rtsp://10.0.0.2"),
+        ("srt://[::1]:9000?passphrase=SECRET", "srt://[::1]"),
+        ("rtsp://me:SEC/RET@camera/a", "rtsp://..."),
+        ("rtsp://me:S@EC.R#ET@camera/a", "rtsp://..."),
+        ("rtsp:/me:SECRET@camera/a", "rtsp://camera"),
+        ("me:SECRET@camera/a", "camera"),
+        ("C:/photos/a@2x.png", "C:/photos/a@2x.png"),
+        ("photos/12:30@home.png", "photos/12:30@home.png"),
+    ],
+)
+def test_only_a_urls_scheme_and_host_are_shown(url, shown):
+    assert shown_name(url) == shown
+
+
+@pytest.mark.parametrize(
+    "url", ["sftp://me:SECRET@camera/a", "rtsp:/camera/SECRET", "me:SECRET@camera/a"]
+)
+def test_a_misplaced_or_mistyped_url_is_not_echoed(tiny, tmp_path, url):
+    """None of these is ever opened."""
+    for arguments in (
+        ["predict", tiny, url, "-o", tmp_path],
+        ["predict", url, tmp_path, "-o", tmp_path],
+        ["predict", tiny, tmp_path, "-o", tmp_path, "--seconds", url],
+        ["check", url],
+        [url],
+    ):
+        done = fcnkit(*arguments, status=2)
+        assert "camera" in done.err
+        assert "SECRET" not in done.out + done.err
+    with pytest.raises(InputError, match="is a URL") as refusal:
+        Segmenter(tiny, "cpu")(url)
+    assert "SECRET" not in str(refusal.value)

@@ -16,6 +16,7 @@ from typing import Annotated
 import typer
 
 from fcnkit import CheckFailedError, FcnkitError, SetupError, __version__
+from fcnkit.cli.url_arguments import refuse_misplaced_urls
 from fcnkit.core.errors import is_out_of_memory
 
 # Each is a module in commands/, with a function `command`.
@@ -63,7 +64,9 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     log.addHandler(progress)
     try:
-        application(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="fcnkit")
+        words = sys.argv[1:] if arguments is None else arguments
+        refuse_misplaced_urls(words)
+        application(words)(arguments, prog_name="fcnkit")
     except Exception as error:
         print(f"error: {_message(error)}", file=sys.stderr)
         sys.exit(1 if isinstance(error, CheckFailedError) else 2)

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from fcnkit.core.checksums import add_checksum, is_unchanged
 from fcnkit.core.errors import InputError
-from fcnkit.core.urls import shown_name, url_scheme
+from fcnkit.core.urls import is_url, shown_name
 
 PathLike = str | os.PathLike[str]
 
@@ -74,8 +74,8 @@ def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
 def missing_file(path: PathLike) -> InputError:
     """The error for a path that leads nowhere."""
     name = os.fspath(path)
-    if url_scheme(name):
-        return InputError(f"{shown_name(name)} is a URL, and a file is needed here; download it")
+    if is_url(name):
+        return InputError(f"{shown_name(name)} is a URL, and a file or folder is needed here")
     if os.path.islink(path):
         return InputError(
             f"{name} is a broken link to {os.readlink(path)}; restore or mount what it points to, "

@@ -8,7 +8,8 @@ from typing import Any
 from fcnkit.core.errors import InputError
 from fcnkit.core.image_files import check_bands_apply, save_image
 from fcnkit.core.spec import Bands
-from fcnkit.data.video import is_live, shown_name
+from fcnkit.core.urls import shown_name
+from fcnkit.data.video import is_live
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.segmenter import Segmenter
@@ -63,7 +64,7 @@ def predict(
             try:
                 done.results.append(predict_video(segment, source, path, seconds))
             except InputError as error:
-                done.fail(shown_name(source), error)
+                done.fail(shown_name(source) if source in live else source, error)
     if not done.results:
         raise InputError("\n".join(failure["error"] for failure in done.failed[:10]))
     return done

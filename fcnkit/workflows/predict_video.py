@@ -9,17 +9,18 @@ from typing import Any
 
 from fcnkit.core.errors import InputError, require
 from fcnkit.core.images import Pixels
-from fcnkit.data.video import Frame, Video, video_writer
+from fcnkit.data.video import Frame, Video
+from fcnkit.data.video_writer import recorder, video_writer
 from fcnkit.runtime.segmenter import Segmenter
 
 
 def predict_video(
     segment: Segmenter, source: str, path: Path, seconds: float | None
 ) -> dict[str, Any]:
-    """A live source is recorded until `seconds`, Ctrl-C or a fault; what was recorded is kept."""
+    """A live source is recorded until `seconds`, Ctrl-C or an error; what was recorded is kept."""
     progress = require("tqdm", extra="video", purpose="Writing video").tqdm
     video = Video(source)
-    areas, count, fault = Counter[str](), 0, None
+    areas, count = Counter[str](), 0
     times: deque[tuple[int, Fraction]] = deque()
 
     def images() -> Iterator[Pixels]:
@@ -31,8 +32,9 @@ def predict_video(
                 yield frame.pixels
 
     results = segment.stream(images(), drop_stale=video.is_endless)
-    with video_writer(path, video.format) as write, closing(results):
-        try:
+    writer = recorder if video.is_live else video_writer
+    try:
+        with writer(path, video.format) as write, closing(results):
             for result in progress(
                 results, video.name, video.frame_count, leave=False, disable=None, unit="frame"
             ):
@@ -41,11 +43,12 @@ def predict_video(
                 write(Frame(result.overlay(), times[0][1]))
                 areas.update(result.areas)
                 count += 1
-        except (KeyboardInterrupt, InputError) as error:
-            if not (video.is_live and count):
-                raise
-            fault = error if isinstance(error, InputError) else None
-    if fault:
-        raise InputError(f"{fault}. The {count} frames before that are in {path}")
+    except KeyboardInterrupt:
+        if not (video.is_live and path.exists()):
+            raise
+    except InputError as error:
+        if not (video.is_live and path.exists()):
+            raise
+        raise InputError(f"{error}. What was recorded before that is in {path}") from None
     shares = {name: total / count for name, total in areas.items() if total}
     return {"input": video.name, "overlay": str(path), "frames": count, "areas": shares}
