@@ -19,6 +19,8 @@ from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
+from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.fp16.convert import at_precision, rounded_like_a_gpu
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import expect_right
 from fcnkit.workflows.tiny_model import noise
@@ -63,9 +65,13 @@ def test_parity_of_imported_networks(name, network):
         pytest.importorskip("segmentation_models_pytorch")
     source = untrained(network)
     model = Converter(source).in_float()
-    engines = [open_engine(model, name, EngineOptions(precision=p)) for p in ("fp32", "fp16")]
-    batches = mosaics(model.probes, [*CASES, *[MEDIUM] * 3])
-    assert [parity.faults for parity in compare(engines, source.scores, batches)] == [[], []]
+    batches = list(mosaics(model.probes, [*CASES, *[MEDIUM] * 3]))
+    # Some untrained networks magnify rounding so much that no right fp16 engine could pass.
+    rounded = CpuEngine(rounded_like_a_gpu(at_precision(model, "fp16")))
+    (best_possible,) = compare([rounded], source.scores, [model.probes.images, *batches[:4]])
+    precisions = ("fp32",) if best_possible.faults else ("fp32", "fp16")
+    engines = [open_engine(model, name, EngineOptions(precision=p)) for p in precisions]
+    assert not any(parity.faults for parity in compare(engines, source.scores, batches))
     assert all(engine.pipeline.launcher.graphs for engine in engines)
 
 

@@ -11,6 +11,7 @@ from checks.simulated_gpu import stubs
 from checks.simulated_gpu.libraries import Libraries, load_stubs_for
 from checks.simulated_gpu.network import SimulatedExecutor, cpu_session
 from fcnkit.runtime.engines import cuda
+from fcnkit.runtime.engines.gpu.graph import COARSE_SCORES, gpu_graph
 from fcnkit.workflows.tiny_model import tiny_model
 
 
@@ -31,13 +32,24 @@ def _simulated():
 
 @pytest.fixture(autouse=True)
 def gpu(_simulated, monkeypatch):
-    """Each session also queues its graph on the CPU, for the values that the stubs lack."""
-    twin_session = lru_cache(1)(cpu_session)
+    """Each session also queues its graph on the CPU, for the values that the stubs lack.
+
+    That twin is in fp32: an untrained network magnifies rounding as no trained one does.
+    """
+    opened, convert = [], cuda.at_precision
+    monkeypatch.setattr(
+        cuda, "at_precision", lambda *both: opened.append(both[0]) or convert(*both)
+    )
+
+    @lru_cache(1)
+    def twin_session(graph):
+        twin = gpu_graph(opened[-1], cut_head=COARSE_SCORES.encode() in graph)
+        return cpu_session(twin.SerializeToString())
 
     class Session(cuda.Session):
-        def __init__(self, graph, *arguments):
-            super().__init__(graph, *arguments)
-            self._twin = SimulatedExecutor(twin_session(graph), *arguments[-2:])
+        def __init__(self, network, stream, only_shape):
+            super().__init__(network, stream, only_shape)
+            self._twin = SimulatedExecutor(twin_session(network.graph), stream, only_shape)
 
         def enqueue(self, inputs, outputs):
             super().enqueue(inputs, outputs)

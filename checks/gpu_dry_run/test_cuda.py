@@ -68,7 +68,9 @@ def test_a_steady_frame(gpu, model, precision, tmp_path, monkeypatch, caplog):
     with opened(gpu, model, precision) as segment:
         segment.warm_up(FRAME.shape[:2])
         assert not caplog.text, "the head and the CUDA graph must not fall back"
-        assert set(gpu.captured) <= ON_THE_DEVICE, "a captured run allocates, waits or copies"
+        # Release 1.23 hands a Concat of unequal parts its arguments through pinned memory.
+        has_tables = model.stem == "unet" and cuda.cuda_library().__version__.startswith("1.23.")
+        assert set(gpu.captured) - ON_THE_DEVICE == ({"table upload"} if has_tables else set())
         # TF32 is off in fp32, and with it the tensor cores.
         kinds = ("tensor-core convolution", "plain convolution")
         assert [gpu.captured[kind] > 0 for kind in kinds] == [

@@ -81,7 +81,7 @@ class Driver:
         self.faults = []
         self._handles = itertools.count(16)
         self._queues, self._finished, self._captures = defaultdict(deque), Counter(), {}
-        self._stacks, self._capturers = defaultdict(list), set()  # by thread
+        self._stacks, self._capturers = defaultdict(list), {}  # by thread
         self._lock = threading.RLock()
 
     def reset(self):
@@ -323,13 +323,13 @@ class Driver:
 
     def cuStreamBeginCapture(self, stream):
         self._captures[stream] = []
-        self._capturers.add(threading.get_ident())
+        self._capturers[threading.get_ident()] = stream
 
     def is_capturing(self, stream):
         return stream in self._captures
 
     def cuStreamEndCapture(self, stream, result):
-        self._capturers.discard(threading.get_ident())
+        del self._capturers[threading.get_ident()]
         self._create(result, self._captures.pop(stream))
 
     def cuGraphGetNodes(self, graph, nodes, count):

@@ -9,6 +9,7 @@ import re
 import subprocess
 from ctypes import c_char, c_int, c_size_t, c_uint64
 from pathlib import Path
+from threading import get_ident
 
 from checks.simulated_gpu import stubs
 from checks.simulated_gpu.driver import (
@@ -34,6 +35,7 @@ _HEURISTIC_RESULTS, _ENGINE, _PLAN_CONFIG, _ENGINE_INDEX, _NUMERICAL_NOTES = (
 _WORKSPACE_SIZES, _SHARED_MEMORY, _ENGINE_COUNT = (303, 402), 304, 802
 _EMPTY_LISTS = (302, 405, 1302, 1304, 1305)  # knobs, layouts, behaviour notes, JSON
 _TENSOR_CORE_NOTE = 0
+_TABLE_BYTES = 8192  # of the addresses and offsets that a Concat hands its kernel
 _TEXT = ctypes.create_string_buffer(b"simulated")
 
 
@@ -148,15 +150,19 @@ class Libraries(Driver):
         self.cudaMemcpyAsync(target, source, size)
 
     def cudaMemcpyAsync(self, target, source, size):
-        self.note_copy(target, source, size)
-        if size <= 1024:  # shapes and indices, which may be read back
-            ctypes.memmove(target, source, size)
+        staged = self.block_at(source)
+        if size <= _TABLE_BYTES and staged and staged[0].pinned:
+            self.note("table upload")
+        else:
+            self.note_copy(target, source, size)
 
     def cudaMemcpy2DAsync(self, target, target_pitch, source, source_pitch, width):
         self.note_copy(target, source, width)
 
     def cudaLaunchKernel(self):
         self.note("kernel")
+        if stream := self._capturers.get(get_ident()):
+            self.enqueue(stream, lambda: None)
 
     cudaMemsetAsync = cudaLaunchKernelExC = cudaLaunchKernel
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 from fcnkit.core.errors import ModelError, SetupError, install_command, require
 from fcnkit.runtime.engines.base import EngineOptions
@@ -67,14 +67,14 @@ class CudaEngine(GpuEngine):
     ) -> None:
         self.description = f"ONNX Runtime {cuda_library().__version__} on {gpu.name}"
         graph = gpu_graph(model, cut_head=head_stride is not None)
-        new_session = partial(
-            Session,
+        network = Network(
             graph.SerializeToString(),
             model.name,
             sides(graph.graph.input[0]),
-            model.spec.precision == "fp16",
+            is_half=model.spec.precision == "fp16",
+            computes_shapes=any(node.op_type == "Shape" for node in graph.graph.node),
         )
-        super().__init__(model.spec, gpu, new_session, head_stride)
+        super().__init__(model.spec, gpu, partial(Session, network), head_stride)
         if check_probes:
             self.require_probes(model.probes, model.name)
 
@@ -89,6 +89,14 @@ class CudaEngine(GpuEngine):
         return open_with_best_head(model, open_probed, options.check_probes)
 
 
+class Network(NamedTuple):
+    graph: bytes
+    name: str
+    input_sides: list[int | str]
+    is_half: bool
+    computes_shapes: bool
+
+
 class Session:
     """A session plans its convolutions anew whenever the shape changes, so hot shapes get one each.
 
@@ -96,14 +104,9 @@ class Session:
     """
 
     def __init__(
-        self,
-        graph: bytes,
-        name: str,
-        input_sides: list[int | str],
-        is_half: bool,
-        stream: Stream,
-        only_shape: tuple[int, ...] | None,
+        self, network: Network, stream: Stream, only_shape: tuple[int, ...] | None
     ) -> None:
+        graph, name, input_sides, is_half, computes_shapes = network
         options = session_options(threads=1)  # the CPU does only arithmetic on shapes
         options.enable_mem_pattern = False  # its block would come on top of the first run's memory
         # With one shape that arithmetic is done once, here, and leaves no copy or wait to capture.
@@ -114,7 +117,8 @@ class Session:
             "device_id": stream.gpu.index,
             "user_compute_stream": str(stream.address),
             "cudnn_conv_algo_search": "EXHAUSTIVE" if only_shape else "HEURISTIC",
-            "prefer_nhwc": int(is_half),
+            # In NHWC it reorders computed shapes on the GPU, and then waits to read them back.
+            "prefer_nhwc": int(is_half and (only_shape is not None or not computes_shapes)),
             # Without it no convolution gets tensor cores, even in fp16, whose digits TF32 has.
             "use_tf32": int(is_half),
         }

@@ -65,7 +65,7 @@ def _logger(api: Any, errors: deque[str]) -> Any:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(api.ILogger.ERROR):
                 errors.append(message[:400])
-            if int(severity) <= int(api.ILogger.WARNING):
+            if int(severity) <= int(api.ILogger.INFO):
                 log.debug("TensorRT: %s", message)
 
     return Logger()
