@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -222,6 +224,25 @@ def test_the_workspace_is_capped_and_oversized_tensors_are_refused(
     with pytest.raises(KeyboardInterrupt):
         build_engine(model, marks, trt, Gpu(0), 8)  # without the head, the same batch fits
     assert limits == [Gpu(0).free_bytes() // 2]
+
+
+def test_a_class_costs_no_full_size_plane_of_activation_memory(tiny, tmp_path, caplog, monkeypatch):
+    def reserved(classes, head_stride):
+        def widen(graph):
+            weight = nodes(graph, "Conv")[0].input[1]
+            change_constant(graph, weight, lambda old: np.resize(old, (classes, *old.shape[1:])))
+
+        names = {"classes": [*map(str, range(classes))], "palette": ()}
+        model = ModelFile.load(edited(tiny, tmp_path / f"{classes}.onnx", widen, **names))
+        build_engine(model, fingerprint(model, None, Profile(), trt, None), trt, None, head_stride)
+        return int(re.findall(r"Total Activation Memory: (\d+)", caplog.text)[-1])
+
+    trt = library.find_tensorrt()
+    monkeypatch.setattr(library.log, "handlers", [caplog.handler])
+    caplog.set_level(logging.DEBUG, "fcnkit")
+    coarse_plane = 4 * (1920 // 8) ** 2  # bytes, at the default profile
+    assert reserved(150, 8) - reserved(21, 8) <= 129 * coarse_plane
+    assert reserved(150, None) > 150 * 64 * coarse_plane
 
 
 def test_processes_that_race_leave_a_whole_entry(engine_file, tmp_path, monkeypatch):

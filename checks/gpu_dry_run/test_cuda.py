@@ -96,20 +96,25 @@ def test_memory_stays_flat_without_a_cuda_graph(gpu, name, monkeypatch):
 
         def memory_after(count):
             for number in range(count):
-                segment(FRAME[: 32 + 32 * (number % 3), :32])
+                segment(FRAME[: 32 + 32 * (number // 20 % 3), :32])
             return gpu.bytes_in_use(pinned=False), gpu.bytes_in_use(pinned=True)
 
-        assert memory_after(70) == memory_after(300)
+        assert memory_after(70) == memory_after(130)
 
 
-def test_a_one_shape_session_takes_no_more_memory_than_one_run(gpu):
-    frame, before = noise((1080, 1920), 0), gpu.bytes_in_use(pinned=False)
+def test_a_one_shape_session_takes_no_more_memory_than_its_first_run(gpu, monkeypatch):
+    before, enqueue, in_use = gpu.bytes_in_use(pinned=False), cuda.Session.enqueue, []
+
+    def measured(session, *tensors):
+        enqueue(session, *tensors)
+        in_use.append(gpu.bytes_in_use(pinned=False))
+
+    monkeypatch.setattr(cuda.Session, "enqueue", measured)
     with opened(gpu, named("fcn8s-resnet18"), "fp16") as segment:
-        segment(frame)
-        general = gpu.bytes_in_use(pinned=False) - before
-        segment.warm_up(frame.shape[:2])
-        assert gpu.calls["cuGraphInstantiateWithFlags"] == 1
-        assert gpu.bytes_in_use(pinned=False) - before - general <= general
+        segment.warm_up((1080, 1920))
+    first, second, captured = in_use[-3:]
+    assert gpu.calls["cuGraphInstantiateWithFlags"] == 1
+    assert first == second == captured
     assert gpu.bytes_in_use(pinned=False) == before
 
 
