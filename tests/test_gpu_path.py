@@ -1,5 +1,7 @@
 """The hot path's bookkeeping, on a simulated device."""
 
+import multiprocessing
+
 import numpy as np
 import pytest
 
@@ -122,6 +124,26 @@ def test_a_failed_call_is_an_error_that_names_it(engine, simulated_cuda):
         Segmenter(engine)(noise((8, 8), 0))
     simulated_cuda.reset()
     assert np.ptp(Segmenter(engine)(noise((64, 64), 0)).mask) > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_after_a_fork_a_gpu_is_refused_and_left_alone(engine, simulated_cuda):
+    segment, image = Segmenter(engine), noise((40, 40), 0)
+    expected = segment(image).mask
+
+    def child():
+        simulated_cuda.reset()
+        for use in (lambda: segment(image), lambda: Gpu(0)):
+            with pytest.raises(SetupError, match=r"forked.*spawn"):
+                use()
+        segment.close()
+        assert not simulated_cuda.calls
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    assert np.array_equal(segment(image).mask, expected)
 
 
 def test_no_gpu_and_a_wrong_device_number(simulated_cuda):

@@ -4,18 +4,20 @@ The driver API needs no CUDA runtime to match the machine's, and can leave other
 """
 
 import ctypes
+import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fcnkit.core.errors import InputError, SetupError, require
+from fcnkit.runtime.process import native_call
 
 NO_GPU_REMEDY = "or use the cpu engine"
 BLOCK = (32, 8)  # a kernel's threads: across, down
@@ -41,9 +43,13 @@ def cuda_driver(extra: str) -> Any:
 class Gpu:
     """One device. Opening it says exactly what is missing if there is none."""
 
+    _process: ClassVar[int | None] = None  # that started CUDA, which does not survive a fork
+
     def __init__(self, index: int, extra: str = "cuda") -> None:
         self.api = cuda_driver(extra)
         self.index = index
+        self._check_process()
+        Gpu._process = os.getpid()
         (status,) = self.api.cuInit(0)
         count = 0 if status else self.call("cuDeviceGetCount")
         if not count:
@@ -79,11 +85,25 @@ class Gpu:
     @contextmanager
     def selected(self) -> Iterator[None]:
         """Make this the thread's device, and give the caller's own context back afterwards."""
-        self.call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            self.call("cuCtxPopCurrent")
+        self._check_process()
+        with native_call():
+            self.call("cuCtxPushCurrent", self._context)
+            try:
+                yield
+            finally:
+                self.call("cuCtxPopCurrent")
+
+    @property
+    def is_inherited(self) -> bool:
+        """From before a fork. Nothing on it may then be used, or freed."""
+        return Gpu._process not in (None, os.getpid())
+
+    def _check_process(self) -> None:
+        if self.is_inherited:
+            raise SetupError(
+                "this process was forked after CUDA had started, so it cannot use a GPU; open the "
+                'Segmenter only after the fork (no gunicorn --preload), or start it with "spawn"'
+            )
 
     def free_bytes(self) -> int:
         with self.selected():
@@ -102,8 +122,9 @@ class Resource:
 
 
 def _destroy(gpu: Gpu, function: str, handle: Any) -> None:
-    with gpu.selected():
-        gpu.call(function, handle)
+    if not gpu.is_inherited:
+        with gpu.selected():
+            gpu.call(function, handle)
 
 
 class Memory(Resource):

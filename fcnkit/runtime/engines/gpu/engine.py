@@ -119,7 +119,7 @@ class GpuEngine(Engine):
     def close(self) -> None:
         super().close()
         pipeline, self._pipeline = self._pipeline, None
-        if pipeline:
+        if pipeline and not self.gpu.is_inherited:
             with self.gpu.selected():
                 pipeline.slots.vacate()
 

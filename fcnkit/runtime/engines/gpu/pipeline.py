@@ -10,6 +10,7 @@ from fcnkit.runtime.engines.gpu.executor import ExecutorFactory
 from fcnkit.runtime.engines.gpu.kernels import Kernels
 from fcnkit.runtime.engines.gpu.launcher import Launcher
 from fcnkit.runtime.engines.gpu.slots import Job, Slot, Slots
+from fcnkit.runtime.process import never_free_after_fork
 
 
 class Pipeline:
@@ -20,6 +21,7 @@ class Pipeline:
         self.kernels, self.slots, self.pool = kernels, Slots(gpu), ArrayPool(gpu)
         self._lock = threading.Lock()
         self.launcher = Launcher(self.compute, new_executor)
+        never_free_after_fork(self)
 
     def submit(
         self,

@@ -116,13 +116,13 @@ class GpuRun(Run):
         if not self._job.on_device:
             self.masks()
             return
-        with self._lock, self._gpu.selected():
+        with self._gpu.selected(), self._lock:
             if self._slot:
                 self._slot.done.wait()
 
     def masks(self) -> Pixels:
         if self._masks is None:
-            with self._lock, self._gpu.selected():
+            with self._gpu.selected(), self._lock:
                 self._fetch_masks()
         assert self._masks is not None
         if not self._is_finite:
@@ -134,20 +134,20 @@ class GpuRun(Run):
 
     def images(self) -> Pixels:
         if self._images is None:
-            with self._lock, self._gpu.selected():
+            with self._gpu.selected(), self._lock:
                 self._fetch_images()
         assert self._images is not None
         return self._images
 
     def extra(self) -> Floats:
         if self._extra is None:
-            with self._lock, self._gpu.selected():
+            with self._gpu.selected(), self._lock:
                 self._fetch_extra()
         assert self._extra is not None
         return enlarge_planes(self._extra, self._job.size)
 
     def device_mask(self) -> DeviceArray:
-        with self._lock, self._gpu.selected():
+        with self._gpu.selected(), self._lock:
             return self._mask_on_device()
 
     def leave(self) -> None:
