@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -158,3 +159,14 @@ def test_bands_reach_training_and_stay_with_the_model(tiny, tmp_path):
     for source, bands in ((first, "0,1,2"), (first, "1,2"), (tmp_path / "out/0.png", "3,2,1")):
         refusal = fcnkit("predict", tiny, source, "-o", tmp_path, "--bands", bands, status=2)
         assert "bands" in refusal.err
+
+
+def test_jpeg_in_separate_planes():
+    smooth = np.broadcast_to(np.linspace((0, 80, 250), (120, 200, 0), 48), (32, 48, 3))
+    planes = [
+        imagecodecs.jpeg8_encode(smooth[..., band].astype("u1", "C"), 95) for band in range(3)
+    ]
+    file = io.BytesIO()
+    layout = {"shape": (3, 32, 48), "dtype": "u1", "planarconfig": "separate", "rowsperstrip": 32}
+    tifffile.imwrite(file, iter(planes), photometric="rgb", compression="jpeg", **layout)
+    assert np.abs(read_levels(file.getvalue()) - smooth).max() < 4

@@ -15,7 +15,7 @@ from fcnkit.core.urls import shown_name
 from fcnkit.data.video import Format, Frame, Video, is_live
 from fcnkit.data.video_writer import recorder
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import fcnkit, write_video
+from tests.helpers import edited, fcnkit, write_video
 
 TIMES = [0, 40, 80, 200, 240, 700, 740, 780]  # in ms, at an uneven rate
 
@@ -232,3 +232,19 @@ def test_a_misplaced_or_mistyped_url_is_not_echoed(tiny, tmp_path, url):
     with pytest.raises(InputError, match="is a URL") as refusal:
         Segmenter(tiny, "cpu")(url)
     assert "SECRET" not in str(refusal.value)
+
+
+def test_a_16_bit_video_follows_the_models_range(tiny, tmp_path):
+    grey = frames()[0, ..., 0]
+    with av.open(str(tmp_path / "thermal.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", 25)
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 64, 96, "gray16le"
+        frame = av.VideoFrame.from_ndarray(29000 + grey * np.uint16(8), format="gray16le")
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    thermal = edited(tiny, tmp_path / "m.onnx", value_range=(29000, 29000 + 8 * 255))
+    fcnkit("predict", thermal, tmp_path / "thermal.mkv", "-o", tmp_path)
+    _, (overlay,) = played(tmp_path / "thermal.overlay.mp4")
+    assert np.abs(overlay - Segmenter(tiny)(grey).overlay().astype(int)).mean() < 5
+    refusal = fcnkit("predict", tiny, tmp_path / "thermal.mkv", "-o", tmp_path, status=2)
+    assert "narrow band" in refusal.err

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 from PIL import Image
-from tifffile import PHOTOMETRIC, TIFF, TiffFile
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFile
 
 from fcnkit.core.errors import FcnkitError, InputError, install_command
 from fcnkit.core.images import Levels, pick_bands
@@ -20,8 +20,10 @@ from fcnkit.core.sizes import Size
 from fcnkit.core.spec import Bands
 
 _COLOUR_BANDS = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
-_ORIENTATION, _EXTRA_SAMPLES, _GDAL_NODATA = 274, 338, 42113
-_GEO_TAGS = (33550, 33922, 34264, 34735, 42112, _GDAL_NODATA)
+_PILLOW_CODECS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.JPEG, COMPRESSION.ZSTD)
+_ORIENTATION = 274
+_GDAL_NODATA = 42113
+_GEO_TAGS = (33550, 33922, 34264, 34735, 42112, _GDAL_NODATA)  # GeoTIFF's, then GDAL's own
 _UNSPECIFIED = (0,)  # an extra sample that is not alpha
 _MAX_BANDS_AT_THE_LIMIT = 4  # an image with more must have fewer pixels
 
@@ -34,9 +36,10 @@ class TiffImage:
 
     def __init__(self, file: IO[bytes], name: str, page: int | None = None) -> None:
         self._name = name
+        self._page: Any
         with _damage_as_value_error():
             self._file = TiffFile(file, name="image.tif", offset=0)
-            self._page: Any = self._file.pages[page or 0]
+            self._page = self._file.pages.get(page or 0).aspage()
             if page is None:
                 self._refuse_a_stack()
             self.stored_size = Size(int(self._page.imagelength), int(self._page.imagewidth))
@@ -54,9 +57,13 @@ class TiffImage:
                     f"{self._name} has {page.dtype} pixels, whose range is unknown; "
                     "save it with 8 or 16 bits"
                 )
-            if self._lacks_codec():
-                if self._is_plain_photo() and not bands:
+            # tifffile cannot decode the separate planes of RGB as JPEG.
+            is_jpeg = page.compression == COMPRESSION.JPEG
+            if (is_jpeg or self._lacks_codec()) and self._is_plain_photo():
+                has_alpha = page.samplesperpixel in (2, 4)
+                if not (bands and has_alpha):
                     return None
+            if self._lacks_codec():
                 raise InputError(
                     f"{self._name} is a TIFF whose compression needs the imagecodecs package; "
                     f"run {install_command('tiff')}"
@@ -122,12 +129,14 @@ class TiffImage:
         is_opaque_or_alpha = extra_bands == 0 or (
             extra_bands == 1 and page.bitspersample == 8 and self._declares_alpha()
         )
+        is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG or page.samplesperpixel == 1
         return (
             is_opaque_or_alpha
+            and page.compression in _PILLOW_CODECS
             and page.dtype.kind == "u"
             and page.photometric != PHOTOMETRIC.MINISWHITE
-            and (page.planarconfig == 1 or page.samplesperpixel == 1)
-            and _GDAL_NODATA not in page.tags
+            and (is_interleaved or (page.bitspersample == 8 and extra_bands == 0))
+            and (page.bitspersample == 8 or not page.nodata)
         )
 
     def _declares_alpha(self) -> bool:
@@ -171,7 +180,7 @@ class TiffImage:
 
 def _looks_like_alpha(band: Levels) -> bool:
     """Most of the pixels that alpha shows are fully opaque; infrared varies like a photo."""
-    return 2 * np.count_nonzero(band == band.max()) >= np.count_nonzero(band)
+    return bool(2 * np.count_nonzero(band == band.max()) >= np.count_nonzero(band))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from PIL import Image
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import cache_folder, find_files
 from fcnkit.core.image_files import read_image, read_levels, save_image
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images import Floats, Pixels, as_rgb
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.holdout import NEIGHBOURS, frame_order
@@ -155,7 +155,7 @@ def _images(
         if not source.is_dir() or file.suffix.lower() in VIDEO_SUFFIXES:
             with closing(Video(str(file))) as video:
                 for frame in video.frames(SECONDS_A_FRAME):
-                    pixels = np.ascontiguousarray(frame.pixels)
+                    pixels = np.ascontiguousarray(as_rgb(frame.pixels, dataset.spec, str(file)))
                     name = hashlib.sha256(pixels.data).hexdigest()
                     yield cache_folder() / "frames" / f"{name}.jpg", pixels
             continue

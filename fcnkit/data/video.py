@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fcnkit.core.errors import InputError, require
-from fcnkit.core.images import Pixels
+from fcnkit.core.images import Levels
 from fcnkit.core.urls import is_url, shown_name
 
 VIDEO_SUFFIXES = (
@@ -33,11 +33,13 @@ STREAM_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "rtp", "http", "https", "srt
 TIMEOUT_SECONDS = 15
 _FORMATS_WITH_DURATION = ("mov", "matroska", "avi")  # for the others FFmpeg only estimates it
 _SLACK_SECONDS = 0.05  # a stored duration is rounded, and may include the sound's padding
+# Thermal and scientific cameras fill only a part of these, so the model's range must scale them.
+_16_BIT_FORMATS = {"gray16": "gray16le", "rgb48": "rgb48le", "gbrp16": "rgb48le"}
 _CAMERAS = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}")}
 
 
 class Frame(NamedTuple):
-    pixels: Pixels  # upright RGB
+    pixels: Levels  # upright; RGB bytes, or 16-bit values as they are stored
     time: Fraction  # in seconds
 
 
@@ -160,9 +162,10 @@ def _check_scheme(url: str) -> None:
         )
 
 
-def _upright(frame: Any) -> Pixels:
+def _upright(frame: Any) -> Levels:
     """As its display matrix says, which a front camera's may mirror."""
-    pixels, matrix = frame.to_ndarray(format="rgb24"), frame.side_data.get("DISPLAYMATRIX")
+    pixels = frame.to_ndarray(format=_16_BIT_FORMATS.get(frame.format.name[:-2], "rgb24"))
+    matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return pixels
     a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()  # x, y go to ax + cy, bx + dy

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fcnkit.core.errors import InputError, require
-from fcnkit.core.images import Pixels
+from fcnkit.core.images import Levels
 from fcnkit.data.video import Frame, Video
 from fcnkit.data.video_writer import recorder, video_writer
 from fcnkit.runtime.segmenter import Segmenter
@@ -23,7 +23,7 @@ def predict_video(
     areas, count = Counter[str](), 0
     times: deque[tuple[int, Fraction]] = deque()
 
-    def images() -> Iterator[Pixels]:
+    def images() -> Iterator[Levels]:
         with closing(video):  # by whichever thread reads it
             for index, frame in enumerate(video.frames()):
                 if seconds is not None and frame.time >= seconds and index:

@@ -96,7 +96,8 @@ class CpuEngine(Engine):
         """Again in a forked child, where the threads are gone and their locks may be held."""
         self._lanes = ThreadPoolExecutor(self._lane_count, "fcnkit")  # threads start on first use
         self._lane = threading.local()
-        self._lock, self._large_run = threading.Lock(), threading.Lock()
+        self._lock: threading.Lock = threading.Lock()
+        self._large_run = threading.Lock()
         self._places = threading.BoundedSemaphore(self._lane_count)  # each run has its own memory
 
     def _start(self, images: Pixels, bgr: bool, overlap: bool) -> Run:
