@@ -9,7 +9,7 @@ from PIL import Image, ImageFilter
 from fcnkit import InputError, ModelSpec
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOC_COLOURS
-from fcnkit.data.dataset import read_dataset
+from fcnkit.data.dataset import read_dataset, read_for_scoring
 from fcnkit.data.labels.class_file import parse_classes
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import CLASSES, draw_shapes
@@ -82,7 +82,7 @@ SPOILERS = {
     "orientation 3.*--exif": lambda mask: turn(mask.parent.parent / "JPEGImages/train000.jpg", 3),
     "no mask of that name": lambda mask: mask.unlink(),
     "no image of that name": lambda mask: (mask.parent.parent / "JPEGImages/train000.jpg").unlink(),
-    "share a name": lambda mask: shutil.copy(mask, mask.with_suffix(".bmp")),
+    "several ways": lambda mask: shutil.copy(mask, mask.with_suffix(".bmp")),
     "whole copy": lambda mask: mask.write_bytes(mask.read_bytes()[:-80]),
 }
 
@@ -113,7 +113,7 @@ def test_check_reports_everything_at_once(shapes, tmp_path):
         "val has no pixel of triangle",
         "train003",
         "stride of 32",
-        "1 pictures are in both",
+        "1 images are in both",
     ):
         assert phrase in "".join(done["notes"])
     discs = sum(np.count_nonzero(np.asarray(Image.open(path)) == 1) for path in masks.glob("val*"))
@@ -278,12 +278,10 @@ def test_other_data_with_no_split_is_scored_whole(tmp_path):
         flat_set(tmp_path / "a", {f"p{n}": scene(n) for n in range(10)}), ["train", "val"]
     )
     other = flat_set(tmp_path / "b", {f"p{n}": scene(50 + n) for n in range(10)})
-    assert len(read_dataset(other, ["val"], trained.spec).splits["val"]) == 10
+    assert len(read_for_scoring(other, "val", trained.spec).splits["all"]) == 10
 
 
 def test_ambiguous_values_are_never_settled_by_a_guess(shapes):
-    with pytest.raises(InputError, match="swap their meanings"):
-        training_split(shapes, classes="bg,box,disc,triangle")
     change_masks(shapes, revalued([0, 1, 2, 2]))
     with pytest.raises(InputError, match="value 0 or 1"):
         training_split(shapes, classes="cat,dog,bird", ignore_index=0)

@@ -156,7 +156,7 @@ def test_every_layout(tmp_path, layout):
     if layout == "CVAT":
         assert dataset.spec.palette == COLOURS
     if not dataset.spec.held_out:
-        assert [pair.name for pair in dataset.splits["val"].pairs] == SPLITS["val"]
+        assert [pair.name.split("/")[-1] for pair in dataset.splits["val"].pairs] == SPLITS["val"]
         assert photographs(tmp_path) == [pair.image for pair in dataset.splits["train"].pairs]
     states_a_split = "ist" in layout or "VOC" in layout or "{split}" in LAYOUTS[layout][0]
     assert bool(dataset.spec.held_out) != (states_a_split or layout == "Roboflow")
@@ -175,7 +175,8 @@ def test_every_mask_form_also_when_a_model_reads_it_again(tmp_path, form):
 def test_any_other_layout_is_named_with_options(tmp_path):
     write(tmp_path, "shots/{stem}.jpg", "drawn/{stem}.png")
     with pytest.raises(InputError, match="--images and --masks"):
-        decoded(tmp_path)
+        decoded(tmp_path / "shots")
+    assert_right(decoded(tmp_path)[1])
     assert_right(decoded(None, images=tmp_path / "shots", masks=tmp_path / "drawn")[1])
     assert_right(decoded(tmp_path, images="shots", masks="drawn")[1])
 

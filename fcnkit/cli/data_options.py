@@ -14,11 +14,19 @@ from fcnkit.data.options import DataOptions
 
 def _data_options(
     folder: Annotated[
-        Path | None, Argument(metavar="DATA", help="A labelling tool's export.")
+        Path | None, Argument(metavar="DATA", help="A labelling tool's export: a folder or a .zip.")
     ] = None,
     *,
-    images: Annotated[Path | None, Option(help="The images' folder, if it is not found.")] = None,
-    masks: Annotated[Path | None, Option(help="The masks' folder, or a COCO JSON file.")] = None,
+    images: Annotated[
+        str | None, Option(help="The images: a folder, or a pattern such as 'sat/{id}_sat.jpg'.")
+    ] = None,
+    masks: Annotated[
+        str | None,
+        Option(
+            help="The masks: a folder, a file of annotations, or a pattern such as "
+            "'masks/{class}/{id}.png'."
+        ),
+    ] = None,
     classes: options.Classes = None,
     ignore_index: Annotated[
         int | None, Option(help="The mask value of unlabelled pixels; -1 for none.  [default: 255]")
@@ -29,7 +37,7 @@ def _data_options(
     bands: options.Bands = None,
     snap_masks: Annotated[
         bool,
-        Option("--snap-masks", help="Take JPEG or smoothed masks to the nearest class colour."),
+        Option("--snap-masks", help="Take JPEG or smoothed masks to the nearest class."),
     ] = False,
     resize_masks: Annotated[
         bool, Option("--resize-masks", help="Bring masks of another size to their images'.")

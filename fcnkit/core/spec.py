@@ -1,16 +1,18 @@
 """ModelSpec: all that the runtime must know about a model besides its weights."""
 
+import json
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
+from fcnkit.core.colours import default_palette
 from fcnkit.core.errors import InputError, ModelError, check_choice
 from fcnkit.core.scaling import SCALES, Scaling
 from fcnkit.core.sizes import GRID, Size, check_max_side
-from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
+from fcnkit.core.voc import VOID, Colour
 
 SPEC_FORMAT = 2  # only a spec with `scale` or `bands` has it, so others still open in 0.1
 MAX_CLASSES = 255
@@ -62,11 +64,12 @@ class ModelSpec:
     dimmest_peak: int | None = None
     scale: str | None = None
     source_sides: tuple[int, int] | None = None
+    data_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
         count = len(self.classes)
-        palette = tuple(tuple(colour) for colour in self.palette) or VOC_COLOURS[:count]
+        palette = tuple(tuple(colour) for colour in self.palette) or default_palette(self.classes)
         if len(palette) != count or not all(_is_colour(colour) for colour in palette):
             raise InputError(f"the palette must hold {count} colours of three integers, 0 to 255")
         mean, std = tuple(map(float, self.mean)), tuple(map(float, self.std))
@@ -108,6 +111,7 @@ class ModelSpec:
         operator.index(self.dimmest_peak or 0)
         object.__setattr__(self, "bands", parse_bands(self.bands))
         object.__setattr__(self, "held_out", tuple(map(str, self.held_out)))
+        object.__setattr__(self, "data_options", json.loads(json.dumps(dict(self.data_options))))
         frozen = {"classes": tuple(self.classes), "palette": palette, "mean": mean, "std": std}
         for name, value in frozen.items():
             object.__setattr__(self, name, value)
@@ -157,7 +161,7 @@ class ModelSpec:
         """Read a stored spec, ignoring unknown keys. `source` names the file in errors."""
         check_format(stored, SPEC_FORMAT, source)
         try:
-            known = {field.name for field in fields(cls)}
+            known = {each.name for each in fields(cls)}
             return cls(**{name: stored[name] for name in known & {*stored, *_REQUIRED}})
         except (InputError, KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"no {error}" if isinstance(error, KeyError) else error

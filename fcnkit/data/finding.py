@@ -1,41 +1,96 @@
-"""Recognising a data set's layout from its files."""
+"""Finding a data set's pairs, splits and classes, so that each of its files has one role."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.files import find_files
-from fcnkit.data.layouts.base import Layout, Search
-from fcnkit.data.layouts.cityscapes import find_cityscapes
+from fcnkit.data.files.inventory import group_by_form, shared_folders
+from fcnkit.data.files.names import split_of
+from fcnkit.data.labels.drawing import Drawing
+from fcnkit.data.layouts.base import EVERY_SPLIT, Layout, Search
+from fcnkit.data.layouts.class_files import read_own_classes
 from fcnkit.data.layouts.coco import find_coco
-from fcnkit.data.layouts.folders import entries_below, find_folders, looks_like_a_mask
+from fcnkit.data.layouts.cvat import find_cvat
+from fcnkit.data.layouts.folders import find_folders, is_marked_as_a_mask
+from fcnkit.data.layouts.labelme import find_labelme
+from fcnkit.data.layouts.leftovers import account_for_the_rest
+from fcnkit.data.layouts.pairing import masks_option
+from fcnkit.data.layouts.splits import assign_splits, has_unlabelled_train
+from fcnkit.data.layouts.unsupported import refuse_unsupported
+from fcnkit.data.layouts.yolo import find_yolo
 from fcnkit.data.options import DataOptions
 
-LAYOUTS = (find_cityscapes, find_folders, find_coco)  # the first that finds a pair is used
+LAYOUTS = (find_coco, find_cvat, find_labelme, find_yolo, find_folders)
 
 
 def find_layout(options: DataOptions) -> Layout:
-    if options.folder and not options.folder.is_dir():
-        raise InputError(f"{options.folder} is not a folder; give the data set's folder")
-    images, masks = (_named(path, options.folder) for path in (options.images, options.masks))
-    root = (options.folder or masks or Path()).absolute()
-    root = root if root.is_dir() else root.parent
-    files = find_files(root) if options.folder else []
-    named = [path for each in (images, masks) if each for path in find_files(each)]
-    files = list(dict.fromkeys([*files, *named]))
-
-    search, layout = Search(root, files, images, masks, options), None
-    for find in LAYOUTS:
-        layout = find(search) or layout
-        if layout and any(layout.splits.values()):
-            break
-    if not layout:
-        raise InputError(
-            f"{masks or options.folder} holds no data set that fcnkit knows. Name its folders with "
-            "--images and --masks, or arrange it as images/X.jpg and masks/X.png. GIF masks must "
-            "first be saved as PNG, and labelme's own JSON files converted to VOC or COCO"
+    search = Search.of(options)
+    layout, *rivals = _readings(search)
+    if top := _better_top(search, layout):
+        search = replace(search, top=top)
+        layout, *rivals = _readings(search)
+    layout.only_split = split_of(search.top)
+    for each in (*rivals, layout):
+        _give_roles(each)
+    for rival in rivals:
+        layout.roles = rival.roles | layout.roles
+        layout.faults[EVERY_SPLIT].append(
+            f"{search.root} holds labels in two forms: {masks_option(layout.found)} reads its "
+            f"{layout.kind}, and {masks_option(rival.found)} its {rival.kind}"
         )
+    assign_splits(layout, search)
+    read_own_classes(layout, search)
+    account_for_the_rest(layout, search)
+    layout.files = search.files
     return layout
+
+
+def _readings(search: Search) -> list[Layout]:
+    """The layouts that find pairs, or else one that says why it finds none."""
+    refuse_unsupported(search, nothing_else=False)
+    layouts: list[Layout] = []
+    errors = []
+    for find in LAYOUTS:
+        try:
+            layouts += filter(None, [find(search)])
+        except InputError as error:  # such as boxes, beside masks
+            errors.append(error)
+    if usable := [layout for layout in layouts if layout.pairs]:
+        # Annotations whose images are not found are labels all the same.
+        others = (layout for layout in layouts if not layout.pairs and layout.found)
+        return usable + [layout for layout in others if not layout.found[0].labels.is_picture]
+    if errors:
+        raise errors[0]
+    if layouts:
+        return layouts[:1]
+    refuse_unsupported(search, nothing_else=True)
+    groups = sorted(group_by_form(search.label_files).items(), key=lambda each: -len(each[1]))
+    held = ", ".join(f"{len(files)} {form}" for form, files in groups[:5]) or "no file"
+    raise InputError(
+        f"{search.options.masks or search.options.folder} holds no data set that fcnkit knows "
+        f"({held}). Name the files with --images and --masks, as in --images 'a/{{id}}.jpg' "
+        "--masks 'b/{id}.png'"
+    )
+
+
+def _better_top(search: Search, layout: Layout) -> tuple[str, ...] | None:
+    """The folder that holds every pair, if stray pictures outside it made it seem a split."""
+    top = shared_folders(
+        file for each in layout.found for file in (each.image, each.labels) if file
+    )
+    if not split_of(top[len(search.top) :]) or has_unlabelled_train(layout, search):
+        return None
+    return top
+
+
+def _give_roles(layout: Layout) -> None:
+    for each in layout.found:
+        layout.roles[each.labels.path] = "mask" if each.labels.is_picture else "annotations"
+    for pair in layout.pairs:
+        role = "annotations" if isinstance(pair.mask, Drawing) else "mask"
+        layout.roles |= dict.fromkeys(pair.files[1:], role)
+    layout.roles |= {each.image.path: "image" for each in layout.found if each.image}
 
 
 def photographs(folder: Path) -> list[Path]:
@@ -43,15 +98,11 @@ def photographs(folder: Path) -> list[Path]:
     with suppress(InputError):
         if pairs := find_layout(DataOptions(folder)).splits.get("train"):
             return [pair.image for pair in pairs]
-    entries = entries_below(folder, find_files(folder) if folder.is_dir() else [])
-    return [entry.path for entry in entries if not looks_like_a_mask(entry)]
+    return unmarked_pictures(folder) if folder.is_dir() else []
 
 
-def _named(path: Path | None, folder: Path | None) -> Path | None:
-    """Below the data set's folder if it is there, else as it stands."""
-    if path is None:
-        return None
-    for place in (folder / path if folder else path, path):
-        if place.exists():
-            return place.absolute()
-    raise InputError(f"{path} does not exist; check --images and --masks")
+def unmarked_pictures(folder: Path) -> list[Path]:
+    """Those whose folders and names do not say that they are masks."""
+    search = Search.of(DataOptions(folder))
+    entries = (search.entry(file) for file in search.pictures if file.suffix != ".gif")
+    return [entry.file.path for entry in entries if not is_marked_as_a_mask(entry)]

@@ -9,13 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcnkit.data.near_duplicates import copies, similar
+from fcnkit.data.near_duplicates import find_leaks, similar
 from fcnkit.data.survey import Sample
 
 SHARE = 0.2  # of the images are held out
 MAX_IMAGES = 500
 NEIGHBOURS = 0.7  # the correlation at which two files in a row are frames of one scene
 GAP = 0.05  # of the frames, left out where one long scene must be cut
+NO_CLEAN_SPLIT = (
+    "the images are near-copies of each other, so no clean split exists: val is like train, and "
+    "its score holds only for this scene. Label other scenes to know more"
+)
+_COMPARED = 100  # images, each with all the others
 _CHANGED_BITS = 2  # of a fingerprint, which saving the image anew may flip
 
 
@@ -23,13 +28,18 @@ class Holdout(NamedTuple):
     train: list[Sample]
     val: list[Sample]
     note: str
+    is_clean: bool = True  # no image of val has a near-copy in train
+    is_the_models: bool = False
 
 
 def fingerprint(sample: Sample) -> str:
     """What a model stores of a held-out image: its name's hash, and 16 bits of light or dark."""
     corners = sample.thumbnail[2::4, 2::4]
-    name = hashlib.sha256(sample.pair.name.encode(errors="replace")).hexdigest()[:8]
-    return name + np.packbits(corners > 0).tobytes().hex()
+    return _hash(sample.pair.name) + np.packbits(corners > 0).tobytes().hex()
+
+
+def _hash(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
 
 
 def held_out_before(pool: Sequence[Sample], fingerprints: Collection[str]) -> Holdout | None:
@@ -38,15 +48,19 @@ def held_out_before(pool: Sequence[Sample], fingerprints: Collection[str]) -> Ho
     for mark in filter(re.compile("[0-9a-f]{12}").fullmatch, fingerprints):
         looks[mark[:8]].append(int(mark[8:], 16))
 
-    def was_held_out(mark: str) -> bool:
-        changes = (each ^ int(mark[8:], 16) for each in looks[mark[:8]])
-        return any(each.bit_count() <= _CHANGED_BITS for each in changes)
+    def was_held_out(sample: Sample) -> bool:
+        """The data's folder may now be named from further out."""
+        parts, look = sample.pair.name.split("/"), int(fingerprint(sample)[8:], 16)
+        names = ("/".join(parts[start:]) for start in range(len(parts)))
+        stored = (each for name in names for each in looks.get(_hash(name), ()))
+        return any((each ^ look).bit_count() <= _CHANGED_BITS for each in stored)
 
     pool = _in_order(pool)
-    known = [place for place, each in enumerate(pool) if was_held_out(fingerprint(each))]
+    known = [place for place, each in enumerate(pool) if was_held_out(each)]
     if not known or 2 * len(known) < len(fingerprints):
         return None
-    return _split(pool, _groups(pool), known, "val is the images that training held out")
+    made = _split(pool, _groups(pool), known, "val is the images that training held out")
+    return made._replace(is_the_models=True)
 
 
 def hold_out(pool: Sequence[Sample]) -> Holdout:
@@ -73,11 +87,29 @@ def hold_out(pool: Sequence[Sample]) -> Holdout:
     if 4 * len(chosen) >= wanted:
         return _split(pool, groups, chosen, "there is no val split, so one is held out of train")
     made = _split(pool, groups, range(len(pool) - wanted, len(pool)), "")
-    return made._replace(
-        note="there is no val split and the images are all much alike, so the last by name are "
-        f"held out, and {len(pool) - len(made.train) - wanted} next to them left unused; expect a "
-        "lower score on other scenes"
-    )
+    if made.is_clean:
+        return made._replace(
+            note="there is no val split and the images are all much alike, so the last by name "
+            f"are held out, and {len(pool) - len(made.train) - wanted} next to them left unused; "
+            "expect a lower score on other scenes"
+        )
+    if unlike := _unlike_the_rest(pool)[:wanted]:
+        note = "there is no val split, and most images are near-copies, so others are held out"
+        other = _split(pool, [], unlike, note)
+        return other if other.is_clean else made
+    return made
+
+
+def _unlike_the_rest(pool: list[Sample]) -> list[int]:
+    """Those that are no near-copy of the images that most are near-copies of."""
+    step = -(-len(pool) // _COMPARED)
+    usual = pool[::step]
+    counts = [len(find_leaks(usual, [each])) for each in usual]
+    common = [
+        each for each, count in zip(usual, counts, strict=True) if 4 * count >= max(counts) > 1
+    ]
+    alike = find_leaks(pool, common)
+    return [place for place in range(len(pool)) if place not in alike]
 
 
 def _split(
@@ -92,9 +124,10 @@ def _split(
             near[members[np.abs(members - place) <= gap]] = True
     training = [each for each, is_near in zip(pool, near, strict=True) if not is_near]
     validation = [pool[place] for place in sorted(held)]
-    doubles = copies(*([each.thumbnail for each in part] for part in (training, validation)))
-    if 2 * len(doubles) <= len(training):
-        training = [each for place, each in enumerate(training) if place not in doubles]
+    doubles = find_leaks(training, validation)
+    if 2 * len(doubles) > len(training):
+        return Holdout(training, validation, NO_CLEAN_SPLIT, is_clean=False)
+    training = [each for place, each in enumerate(training) if place not in doubles]
     return Holdout(training, validation, note)
 
 

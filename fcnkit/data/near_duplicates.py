@@ -1,18 +1,27 @@
 """Finding near-duplicate images, by the correlation of their thumbnails."""
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from fcnkit.core.images import Floats
+from fcnkit.data.labels.pair import Pair
 
 SIDE = 16
 SIMILAR = 0.9  # the correlation of two views of one scene
 SAME = 0.97  # of two copies
 SAME_DETAIL = 0.8  # of two copies' second derivatives
 _PRODUCTS_AT_ONCE = 1 << 22
+
+
+class Seen(Protocol):
+    @property
+    def pair(self) -> Pair: ...
+    @property
+    def thumbnail(self) -> Floats: ...
 
 
 def thumbnail(pixels: NDArray[np.integer]) -> Floats:
@@ -55,6 +64,17 @@ def copies(first: Sequence[Floats], second: Sequence[Floats]) -> dict[int, int]:
         correlation = (both_ways @ details[candidates].T).max(axis=0)
         if correlation.max() >= SAME_DETAIL:
             found[row] = int(candidates[correlation.argmax()])
+    return found
+
+
+def find_leaks(held: Sequence[Seen], training: Sequence[Seen]) -> dict[int, int]:
+    """For each held-out image that has one, the place of its copy or variant in `training`."""
+    found = copies([each.thumbnail for each in held], [each.thumbnail for each in training])
+    sources = {each.pair.name.partition(".rf.")[0]: place for place, each in enumerate(training)}
+    for place, each in enumerate(held):
+        source, is_variant, _ = each.pair.name.partition(".rf.")  # as Roboflow names them
+        if is_variant and source in sources:
+            found.setdefault(place, sources[source])
     return found
 
 

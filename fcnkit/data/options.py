@@ -9,8 +9,8 @@ from fcnkit.core.errors import InputError, check_choice
 @dataclass(frozen=True)
 class DataOptions:
     folder: Path | None = None
-    images: Path | None = None
-    masks: Path | None = None  # a folder, or a COCO JSON file
+    images: Path | str | None = None  # a folder or a pattern
+    masks: Path | str | None = None  # either, or a file of annotations
     classes: str | None = None
     ignore_index: int | None = None  # None: 255, unless the masks say otherwise
     exif: str | None = None  # which way up the masks are, where only one of a pair has the tag

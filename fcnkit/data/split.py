@@ -13,7 +13,7 @@ from fcnkit.core.images import Pixels
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.labels.masks import MaskReader
-from fcnkit.data.layouts.base import Pair
+from fcnkit.data.labels.pair import Pair
 from fcnkit.data.survey import Sample
 
 

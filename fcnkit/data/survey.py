@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fcnkit.core.bit_depth import Percentiles, choose_range, has_fewer_bits, percentiles
 from fcnkit.core.cpu_count import usable_cores
@@ -15,8 +16,8 @@ from fcnkit.core.image_files import read_header, read_levels
 from fcnkit.core.images import Floats
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import Bands, ModelSpec
-from fcnkit.data.labels.masks import SNAP_REMEDY, Keys, MaskReader
-from fcnkit.data.layouts.base import Pair
+from fcnkit.data.labels.masks import SNAP_REMEDY, MaskCounts, MaskReader
+from fcnkit.data.labels.pair import Pair
 from fcnkit.data.near_duplicates import thumbnail
 
 MAX_KEYS = 1024  # in one mask
@@ -25,12 +26,9 @@ DRAFT_SIDE = 64
 
 
 @dataclass(frozen=True)
-class Sample:
-    pair: Pair
+class Sample(MaskCounts):
     size: Size
     turn: int  # the image's EXIF orientation
-    keys: Keys
-    areas_and_edges: NDArray[np.int64]  # for each key
     thumbnail: Floats
     levels: Percentiles | None  # of a 16-bit image
 
@@ -41,6 +39,23 @@ def survey(
     """Each pair's sample, or what is wrong with it."""
     with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
         return dict(zip(pairs, pool.map(partial(_survey_pair, reader, bands), pairs), strict=True))
+
+
+class Glimpse(NamedTuple):
+    pair: Pair
+    thumbnail: Floats
+
+
+def glimpse(pairs: Sequence[Pair], bands: Bands | None) -> list[Glimpse]:
+    """Only the thumbnails, of the images that can be read."""
+
+    def one(pair: Pair) -> Glimpse | None:
+        with suppress(InputError):
+            return Glimpse(pair, thumbnail(read_levels(pair.image, bands, at_least=DRAFT_SIDE)))
+        return None
+
+    with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
+        return [each for each in pool.map(one, pairs) if each]
 
 
 def with_value_range(spec: ModelSpec, samples: Sequence[Sample]) -> ModelSpec:
@@ -78,4 +93,4 @@ def _survey_pair(reader: MaskReader, bands: Bands | None, pair: Pair) -> Sample 
     except InputError as error:
         return str(error)
     levels = None if pixels.dtype == np.uint8 else percentiles(pixels)
-    return Sample(pair, size, turn, mask.keys, mask.areas_and_edges(), thumbnail(pixels), levels)
+    return Sample(pair, mask.keys, mask.areas_and_edges(), size, turn, thumbnail(pixels), levels)

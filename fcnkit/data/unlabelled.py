@@ -15,14 +15,14 @@ from PIL import Image
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import cache_folder, find_files
-from fcnkit.core.image_files import read_image, read_levels, save_image
+from fcnkit.core.image_files import read_image, save_image
 from fcnkit.core.images import Floats, Pixels, as_rgb
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import Dataset
+from fcnkit.data.finding import unmarked_pictures
 from fcnkit.data.holdout import NEIGHBOURS, frame_order
-from fcnkit.data.layouts.folders import entries_below, looks_like_a_mask
 from fcnkit.data.near_duplicates import copies, thumbnail
-from fcnkit.data.survey import DRAFT_SIDE
+from fcnkit.data.survey import glimpse
 from fcnkit.data.video import VIDEO_SUFFIXES, Video
 
 MAX_IMAGES = 50_000
@@ -116,10 +116,11 @@ def _around(matches: dict[int, Floats], kept: dict[int, _Candidate], training: F
 def _held_out_thumbnails(dataset: Dataset) -> list[Floats]:
     """Two of each: the survey's, which suits a shrunk copy, and one made as a candidate's is."""
     validation, test = dataset.splits["val"], dataset.layout.splits.get("test", [])
-    held = [each.thumbnail for each in validation.samples]
-    for pair in test:
-        with suppress(InputError):  # it cannot be scored either
-            held.append(thumbnail(read_levels(pair.image, dataset.spec.bands, at_least=DRAFT_SIDE)))
+    held = [
+        each.thumbnail
+        for part in (validation.samples, glimpse(test, dataset.spec.bands))
+        for each in part
+    ]
     for pair in (*validation.pairs, *test):
         with suppress(InputError):
             held.append(thumbnail(read_image(pair.image, dataset.spec)))
@@ -135,12 +136,7 @@ def _files(source: Path, dataset: Dataset) -> list[Path]:
         for path in pair.files[1:]
     }
     if source.is_dir():
-        entries = entries_below(source, files)
-        photos = [
-            each.path
-            for each in entries
-            if not looks_like_a_mask(each) and each.path.resolve() not in masks
-        ]
+        photos = [path for path in unmarked_pictures(source) if path.resolve() not in masks]
         photos.sort(key=lambda path: frame_order(str(path)))
         files = [*photos, *(path for path in files if path.suffix.lower() in VIDEO_SUFFIXES)]
     if not files:

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fcnkit.core.checksums import is_unchanged
 from fcnkit.core.sizes import round_up
-from fcnkit.data.dataset import Dataset
-from fcnkit.data.near_duplicates import copies
+from fcnkit.data.dataset import ALL, Dataset
+from fcnkit.data.labels.pair import Pair
+from fcnkit.data.near_duplicates import Seen, find_leaks
 from fcnkit.data.split import Split
-from fcnkit.data.survey import Sample
+from fcnkit.data.survey import glimpse
+from fcnkit.runtime.segmentation import MASK_KIND
 
 LARGE_SIDE = 1024
 LEAST_MAX_SIDE = 512
@@ -18,7 +21,22 @@ KEPT_WIDTH = 12  # pixels that the thinnest class keeps when photos are shrunk
 
 def dataset_warnings(dataset: Dataset, stride: int, max_side: int | None) -> list[str]:
     thin = _thin(dataset, stride, max_side)
-    return [*_missing_classes(dataset), *_blank_masks(dataset), *thin, *_leaks(dataset)]
+    leaks = _leaks(dataset, dataset.splits["train"].samples)
+    return [*_missing_classes(dataset), *_blank_masks(dataset), *thin, *leaks, *_predicted(dataset)]
+
+
+def score_warnings(dataset: Dataset) -> list[str]:
+    """Why the score of a data set's one split may be too high."""
+    (name,), layout = dataset.splits, dataset.layout
+    warnings = list(_predicted(dataset))
+    if dataset.holdout and not dataset.holdout.is_clean:
+        warnings.append(dataset.holdout.note)
+    if name == "train" or (name == ALL and not layout.only_split):
+        which = "these are the training images" if name == "train" else "no image is held out"
+        warnings.append(f"{which}; any that the model was trained on make the score too high")
+    elif name != ALL and not dataset.holdout:
+        warnings += _leaks(dataset, glimpse(layout.splits.get("train", []), dataset.spec.bands))
+    return warnings
 
 
 def suggested_max_side(split: Split) -> int | None:
@@ -29,17 +47,6 @@ def suggested_max_side(split: Split) -> int | None:
     shares = _usual_widths(split, 1 / longer)  # of the longer side
     side = round_up(round(max(KEPT_WIDTH / min(shares.values(), default=1), LEAST_MAX_SIDE)))
     return side if side < 0.9 * np.median(longer) else None
-
-
-def find_leaks(held: Sequence[Sample], training: Sequence[Sample]) -> dict[int, int]:
-    """For each held-out image that has one, the place of its copy or variant in `training`."""
-    found = copies([each.thumbnail for each in held], [each.thumbnail for each in training])
-    sources = {each.pair.name.partition(".rf.")[0]: place for place, each in enumerate(training)}
-    for place, each in enumerate(held):
-        source, is_variant, _ = each.pair.name.partition(".rf.")  # as Roboflow names them
-        if is_variant and source in sources:
-            found.setdefault(place, sources[source])
-    return found
 
 
 def _usual_widths(split: Split, scales: np.ndarray) -> dict[str, float]:
@@ -87,16 +94,36 @@ def _thin(dataset: Dataset, stride: int, max_side: int | None) -> Iterator[str]:
         )
 
 
-def _leaks(dataset: Dataset) -> Iterator[str]:
-    training = dataset.splits["train"].samples
-    for name in ("val", "test"):
-        held = dataset.splits[name].samples if name in dataset.splits else []
+def _leaks(dataset: Dataset, training: Sequence[Seen]) -> Iterator[str]:
+    for name, split in dataset.splits.items():
+        if name in ("train", ALL) or (name == "val" and dataset.holdout):  # which says so itself
+            continue
+        held = split.samples
         if found := find_leaks(held, training):
             shown = [f"{held[a].pair.image} = {training[b].pair.image}" for a, b in found.items()]
+            remedy = "keep each on one side"
+            if 2 * len(found) > len(held) and 2 * len(find_leaks(training, held[:1])) > len(
+                training
+            ):
+                remedy = "most images are near-copies of each other, so no clean split exists"
             yield (
-                f"{len(found)} pictures are in both train and {name}, or nearly so, which makes "
-                f"the {name} score too high; keep each on one side: {_some(shown, 3)}"
+                f"{len(found)} images are in both train and {name}, or nearly so, which makes "
+                f"the {name} score too high; {remedy}: {_some(shown, 3)}"
             )
+
+
+def _predicted(dataset: Dataset) -> Iterator[str]:
+    for name, split in dataset.splits.items():
+        is_scored = name != "train" or len(dataset.splits) == 1
+        if masks := [str(pair.mask) for pair in split.pairs if is_scored and _is_predicted(pair)]:
+            yield (
+                f"{len(masks)} masks of {name} are model-labelled: fcnkit predicted them and "
+                f"nobody has changed them, so the score is too high: {_some(masks, 3)}"
+            )
+
+
+def _is_predicted(pair: Pair) -> bool:
+    return is_unchanged(pair.files[1], MASK_KIND)
 
 
 def _some(items: Sequence[str], most: int) -> str:

@@ -50,8 +50,8 @@ def open_checkpoint(path: Path, options: ImportOptions | None = None) -> Checkpo
     """One of fcnkit's own, or another program's in a known layout."""
     stored, options = read_tensors(path), options or ImportOptions()
     if is_ours(stored):
-        options.refuse_for(path)
-        return Checkpoint.from_stored(stored, path)
+        checkpoint = Checkpoint.from_stored(stored, path)
+        return replace(checkpoint, spec=options.renamed(checkpoint.spec, path))
     layout = _recognise(stored, path, options.arch)
     form = OutputForm(channels=layout.class_count)
     metadata = read_metadata(stored, path, form.class_count)

@@ -63,8 +63,7 @@ class GraphSource:
         are_probabilities = in_range and _ends_in_probabilities(self._model, self._output)
         self._form = OutputForm.of(shapes, are_probabilities, chosen)
         if has_spec(self._model):
-            options.refuse_for(path)
-            spec, self.notes = ModelFile.load(path).spec, []
+            spec, self.notes = options.renamed(ModelFile.load(path).spec, path), []
         else:
             spec, self.notes = options.spec(self._form.class_count)
         self.notes += self._form.notes

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import IMAGENET, ModelSpec, Normalisation, check_class_count
 from fcnkit.core.voc import VOC_CLASSES
-from fcnkit.data.labels.class_file import numbered_names, parse_classes
+from fcnkit.data.labels.class_file import parse_classes
+from fcnkit.data.labels.class_list import numbered_names
 
 _IMAGENET_BGR = Normalisation(IMAGENET.mean[::-1], IMAGENET.std[::-1], "bgr")
 _UNCHECKED = "the export's, so not checked"
@@ -32,12 +33,24 @@ class ImportOptions:
     def states_input(self) -> bool:
         return bool(self.mean or self.std or self.bgr)
 
-    def refuse_for(self, source: object) -> None:
-        if self != ImportOptions():
+    def renamed(self, spec: ModelSpec, source: object) -> ModelSpec:
+        """The spec of one of fcnkit's own models, of which only the classes' names may change."""
+        if replace(self, classes=None) != ImportOptions():
             raise InputError(
-                f"{source} is fcnkit's own, and holds its network, classes and normalisation; "
-                "drop --from, --arch, --classes, --mean, --std and --bgr"
+                f"{source} is fcnkit's own, and holds its network and normalisation; "
+                "drop --from, --arch, --mean, --std and --bgr"
             )
+        if self.classes is None:
+            return spec
+        stated = parse_classes(self.classes)
+        if stated.count != len(spec.classes):
+            raise InputError(
+                f"--classes gives {stated.count} classes, and {source} has {len(spec.classes)}; "
+                f"name them all, in the order of {', '.join(spec.classes)[:200]}"
+            )
+        return replace(
+            spec, classes=stated.names or spec.classes, palette=stated.colours or spec.palette
+        )
 
     def normalisation(self, convention: Normalisation | None = None) -> Normalisation:
         """Numbers are in the network's channel order; any above 1 makes all of them bytes."""

@@ -21,13 +21,14 @@ SHOWN = 6  # best images, and as many worst
 MAX_MATRIX_CLASSES = 60
 _STYLE = """
 body{font:15px/1.45 system-ui,sans-serif;max-width:70rem;margin:2rem auto;padding:0 1rem;
-color:#1b1b1b;background:#fff}h1,figcaption{overflow-wrap:anywhere}
+color:#1b1b1b;background:#fff}h1,p,figcaption{overflow-wrap:anywhere}
 table{border-collapse:collapse}td,th{padding:.15rem .6rem;text-align:right}
 th[scope=row]{text-align:left;font-weight:400;white-space:nowrap}
 i{display:inline-block;width:.8em;height:.8em;margin-right:.4em;border:1px solid #888}
 .wide{overflow-x:auto}.matrix td{padding:.15rem .3rem;font-size:12px;min-width:1.4rem}
 .matrix th[scope=col]{writing-mode:vertical-rl;rotate:180deg;text-align:left;
 font-weight:400;padding:.3rem 0}
+.warning{background:#fff3d6;border-left:4px solid #d9640f;padding:.5rem .8rem}
 figure{margin:0 0 1rem}figure img{max-width:32%;margin-right:1%}
 svg{width:26rem;max-width:100%;font-size:11px}polyline{fill:none;stroke-width:2}
 """
@@ -44,6 +45,7 @@ def write_report(
     segment: Segmenter,
     history: History = (),
     remark: str = "",
+    warnings: Sequence[str] = (),
 ) -> None:
     accuracy = scores.accuracy
     ranked = sorted(scores.by_image, key=scores.by_image.__getitem__)
@@ -54,6 +56,7 @@ def write_report(
         f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>",
         f"<p>mIoU <b>{accuracy.miou:.1%}</b>, pixel accuracy <b>{accuracy.pixel_accuracy:.1%}</b>, "
         f"over {accuracy.images} images. {escape(remark)}</p>",
+        *(f"<p class=warning><b>Warning:</b> {escape(each)}</p>" for each in warnings),
     ]
     if history:
         parts += ["<h2>Training curves</h2>", _chart(history, {"loss": "loss"}, 1)]

@@ -1,5 +1,6 @@
 """`check`: all that is wrong or suspect in a data set, at once."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from fcnkit.core.errors import InputError
 from fcnkit.core.files import check_output
 from fcnkit.core.image_files import save_image
 from fcnkit.data.dataset import scan_dataset
+from fcnkit.data.files.inventory import group_by_form
+from fcnkit.data.layouts.base import Layout
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
 from fcnkit.data.warnings import dataset_warnings, suggested_max_side
@@ -18,11 +21,19 @@ SHEET_IMAGES = 24
 
 
 @dataclass
+class Files:
+    role: str
+    count: int
+    pattern: str
+
+
+@dataclass
 class Findings:
     passed: bool
     found: str
     faults: list[str]  # what would stop `train`
     notes: list[str]
+    files: list[Files] = field(default_factory=list)
     images: dict[str, int] = field(default_factory=dict)  # by split
     classes: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)  # by name and split
     sheet: Path | None = None
@@ -31,6 +42,7 @@ class Findings:
 def check_data(data: DataOptions, sheet: Path, stride: int) -> Findings:
     dataset = scan_dataset(data)
     findings = Findings(not dataset.faults, str(dataset), dataset.faults, dataset.notes)
+    findings.files = _files(dataset.layout)
     splits = {name: split for name, split in dataset.splits.items() if split}
     if "train" not in splits:
         return findings
@@ -51,6 +63,20 @@ def check_data(data: DataOptions, sheet: Path, stride: int) -> Findings:
     except InputError as error:  # the findings matter more
         findings.notes.append(f"no contact sheet: {error}")
     return findings
+
+
+def _files(layout: Layout) -> list[Files]:
+    """Every file's role, by folder and pattern."""
+    by_role = defaultdict(list)
+    for file in layout.files:
+        by_role[layout.roles[file.path]].append(file)
+    return [
+        Files(role, len(files), pattern)
+        for role in sorted(
+            by_role, key=lambda role: (role not in ("image", "mask", "annotations"), role)
+        )
+        for pattern, files in group_by_form(by_role[role]).items()
+    ]
 
 
 def _draw(splits: dict[str, Split], sheet: Path) -> None:

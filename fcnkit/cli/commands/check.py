@@ -1,3 +1,4 @@
+import itertools
 import os
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +12,7 @@ from fcnkit.data.options import DataOptions
 from fcnkit.report.tables import table
 
 MAX_FAULTS_SHOWN = 50
+MAX_PATTERNS_SHOWN = 8  # of one role
 
 
 @takes_data
@@ -23,25 +25,32 @@ def command(
     stride: Annotated[int, Option(min=1, help="The model's: 8 for fcn8s, 16 or 32.")] = 8,
     json: options.Json = False,
 ) -> None:
-    """Show what a data set holds, and all that is wrong or doubtful in it.
+    """Show what a data set holds, and all that is wrong or suspect in it.
 
     Example: fcnkit check my-export
     """
     from fcnkit.workflows.check import check_data
 
-    name = Path(os.path.realpath(data.folder)).name if data.folder else "data"
+    name = Path(os.path.realpath(data.folder)).name.removesuffix(".zip") if data.folder else "data"
     found = check_data(data, output or Path(f"{name}.sheet.jpg"), stride)
     if json:
         print_json(found)
         raise Exit(0 if found.passed else 1)
     print(found.found)
+    files = []
+    for role, groups in itertools.groupby(found.files, lambda each: each.role):
+        by_count = sorted(groups, key=lambda each: -each.count)
+        files += [(role, each.pattern, f"{each.count:,}") for each in by_count[:MAX_PATTERNS_SHOWN]]
+        if rest := sum(each.count for each in by_count[MAX_PATTERNS_SHOWN:]):
+            files.append((role, "others; --json lists them", f"{rest:,}"))
+    print(f"\n{table([('role', 'files', 'count'), *files], text_columns=2)}\n")
     if found.classes:
         head = [f"{split} {kind}" for split in found.images for kind in ("images", "pixels")]
         rows = [
             [name, *(f"{count:,}" for each in counts.values() for count in each.values())]
             for name, counts in found.classes.items()
         ]
-        print(f"\n{table([['class', *head], *rows])}\n")
+        print(f"{table([['class', *head], *rows])}\n")
     for note in found.notes:
         print(f"note: {note}")
     for fault in found.faults[:MAX_FAULTS_SHOWN]:

@@ -41,7 +41,9 @@ def command(
     print(table([("class", "IoU"), *((name, f"{iou:.1%}") for name, iou in scores.iou.items())]))
     print(
         f"\nmIoU {scores.miou:.2%}, pixel accuracy {scores.pixel_accuracy:.2%}, "
-        f"on {scores.images} images of {split}"
+        f"on {scores.images} images of {scores.split}"
     )
+    for warning in scores.warnings:
+        print(f"warning: {warning}")
     if report:
         print(f"wrote {report}")

@@ -1,168 +1,253 @@
-"""What a data set says of its classes: in a class file, or through --classes."""
+"""Reading a class file, or the value of --classes."""
 
 import csv
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.spec import check_class_count, check_class_names
-from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
-from fcnkit.data.lists import read_lines
+from fcnkit.core.spec import check_class_count
+from fcnkit.core.voc import VOID, Colour
+from fcnkit.data.files.text import read_json, read_lines, read_yaml
+from fcnkit.data.labels.class_list import BLACK, ClassList
 
 CLASS_FILE = "class_names.txt"
-CLASS_FILES = (
-    "labelmap.txt", "_classes.csv", CLASS_FILE, "class_dict.csv", "label_colors.txt", "classes.txt",
+CLASS_FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".names", ".json", ".yaml", ".yml")
+
+# What a header may call each column, the clearest first.
+_NAME_HEADERS = (
+    "(class|label|category)?names?|title", "class(es)?", "labels?|category|object|description",
 )  # fmt: skip
-_COLOURED = re.compile(
-    r"(.+?)\s*:\s*(?:(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*(?::[^:]*){0,2}|:[^:]*:[^:]*)"
+_ID_HEADERS = (
+    "(pixel|gr[ae]y|mask|label|class)?(value|level)|pixel|gr[ae]y",
+    "(class|label|category|train)?(id|idx|index|number|code)|no|class|label",
 )
-_COLOUR_FIRST = re.compile(r"(\d+ +){3}\S.*")  # CamVid's, and CVAT's for Cityscapes
-_NUMBERED = re.compile(r"(\d+)(?: *[:,] *| +)(\S.*)")
+_COLOUR_HEADER = "(rgb|hex)?(colou?r)?(rgb|hex)?(code)?"
+_CHANNEL_HEADERS = ("r|red", "g|green", "b|blue")
+_TITLE_LINES = 5  # at most, above a header
+_CLASSES_KEYS = ("id2label", "label_map", "labels", "classes", "names", "categories", "label2id")
+
+_LABEL_MAP = re.compile(r"(.+?)\s*:\s*(?:(\d+\s*,\s*\d+\s*,\s*\d+)\s*(?::[^:]*){0,2}|:[^:]*:[^:]*)")
+_GAP = r"[\s,;:=|]+"
+_ID = r"(?P<id>-?\d+)"
+_NAME = r"(?P<name>.*[^\s,;:=|])"
+_COLOUR = rf"(?P<colour>#[0-9a-fA-F]{{6}}|\d+{_GAP}\d+{_GAP}\d+)"
+_ROW_FORMS = [
+    re.compile(_GAP.join(columns) + r"[\s,;]*")
+    for columns in (
+        (_ID, _NAME, _COLOUR), (_ID, _COLOUR, _NAME), (_NAME, _ID, _COLOUR), (_COLOUR, _NAME),
+        (_NAME, _COLOUR), (_ID + r"[.)]?", _NAME), (_NAME, _ID),
+    )
+]  # fmt: skip
+_BRACKETED = re.compile(r"[(\[]\s*(\d+)[,\s]+(\d+)[,\s]+(\d+)\s*[)\]]")
+
+Row = Mapping[str, Any]  # with a "name", and perhaps an "id" and a "colour"
 
 
-@dataclass(frozen=True)
-class ClassList:
-    count: int
-    names: tuple[str, ...] | None = None
-    ids: tuple[int, ...] | None = None  # each class's mask value, if that is stated
-    colours: tuple[Colour, ...] | None = None
-    void_ids: tuple[int, ...] = ()
-
-    @property
-    def values(self) -> Sequence[int]:
-        return self.ids or range(self.count)
-
-    @classmethod
-    def of(
-        cls, names: Sequence[str], ids: Sequence[int] = (), colours: Sequence[Colour] = ()
-    ) -> "ClassList":
-        check_class_names(names)
-        for kind, values in (("value", ids), ("colour", colours)):
-            if len(set(values)) < len(values):
-                shared = next(value for value in values if values.count(value) > 1)
-                raise InputError(f"two classes have the {kind} {shared}; give each its own")
-        if any(part > 255 for colour in colours for part in colour):
-            raise InputError("a colour has a part above 255")
-        return cls(len(names), tuple(names), tuple(ids) or None, tuple(colours) or None)
-
-
-def numbered_names(values: Sequence[int]) -> tuple[str, ...]:
-    return tuple(f"class{value}" if value else "background" for value in values)
-
-
-def plain_name(name: str) -> str:
-    """Tools spell the same class `_background_`, `__background__` and `Background`."""
-    return name.strip("_").casefold()
-
-
-def stated_classes(option: str | None, found: ClassList | None) -> ClassList | None:
-    """--classes, if given; it renames the data's own classes, which keep their values."""
-    if option is None:
-        return found
-    stated = parse_classes(option)
-    if not found or stated.ids or stated.colours:
-        return stated
-    if stated.count == found.count:
-        places = {plain_name(name): place for place, name in enumerate(found.names or ())}
-        for place, name in enumerate(stated.names or ()):
-            if places.get(plain_name(name), place) != place:
-                raise InputError(
-                    f"--classes puts {name!r} in another place than the data's own {found.names}, "
-                    "which would swap their meanings; keep that order, or drop the option"
-                )
-        return replace(found, names=stated.names or found.names)
-    if found.ids or found.colours:
-        raise InputError(
-            f"--classes gives {stated.count} classes, and the data's own files {found.count}; "
-            "drop the option, or give a file with each class's value or colour"
-        )
-    return stated
-
-
-def parse_classes(option: str) -> ClassList:
-    """Read --classes: a count, names with commas, or a class file."""
+def parse_classes(option: str, folder: Path | None = None) -> ClassList:
+    """A count, names with commas, `id=name` with commas, or a file, here or in `folder`."""
     if option.strip().isdecimal():
         check_class_count(int(option))
         return ClassList(int(option))
-    if "," not in option or (len(option) < 255 and Path(option).is_file()):
-        if not Path(option).is_file():
-            raise InputError(
-                f"--classes is {option!r}; it must be a count, names with commas, or a file"
-            )
-        return read_class_file(Path(option))
-    return ClassList.of([name.strip() for name in option.split(",")])
-
-
-def find_class_file(files: Sequence[Path]) -> ClassList | None:
-    """From the most telling kind of class file among these. Its copies must agree."""
-    for name in CLASS_FILES:
-        class_lists = {read_class_file(path): path for path in files if path.name.lower() == name}
-        if len(class_lists) > 1:
-            first, second, *_ = class_lists.values()
-            raise InputError(f"{first} and {second} differ; make them the same")
-        if class_lists:
-            return next(iter(class_lists))
-    return None
+    for path in (Path(option), *([folder / option] if folder else [])):
+        if len(option.encode()) < 255 and path.is_file():
+            return read_class_file(path)
+    if "," not in option and "=" not in option:
+        raise InputError(
+            f"--classes is {option!r}; it must be a count, names with commas, or a file"
+        )
+    items = [item.strip() for item in option.split(",")]
+    if not any(re.search(r"^\d+ *=|= *\d+$", item) for item in items):
+        return ClassList.of(items)
+    if not (rows := _rows_by_form(items)):
+        raise InputError(f"--classes is {option[:80]!r}; give every class as id=name, or none")
+    return _class_list(rows)
 
 
 def read_class_file(path: Path) -> ClassList:
-    lines = read_lines(path)
+    suffix = path.suffix.lower()
+    read = {".json": read_json, ".yaml": read_yaml, ".yml": read_yaml}.get(suffix)
+    content = read(path) if read else read_lines(path)
     try:
-        if path.suffix.lower() == ".csv":
-            return _from_table(lines)
-        entries = [line for line in lines if not line.startswith("#")]
-        if path.name.lower() == CLASS_FILES[0] or any(map(_COLOURED.fullmatch, entries)):
-            return _from_label_map(entries)
-        if len(entries) < len(lines):
-            raise InputError("a line with # would be a class and shift the ids after it; remove it")
-        if lines and all(map(_COLOUR_FIRST.fullmatch, lines)):
-            rows = [line.split(maxsplit=3) for line in lines]
-            return _coloured([(name, (int(r), int(g), int(b))) for r, g, b, name in rows])
-        if lines and all(map(_NUMBERED.fullmatch, lines)):
-            return _from_table(["value,name", *(_NUMBERED.sub(r"\1,\2", line) for line in lines)])
-        lines = ["background", *lines] if len(lines) == 1 else lines
-        # labelme's labels.txt lists void first, with no id.
-        return ClassList.of(lines[1:] if lines[:1] == ["__ignore__"] else lines)
-    except InputError as error:
-        raise InputError(f"{path} is no usable class file: {error}") from error
+        rows = _rows_of_document(content) if read else _rows_of_lines(content, suffix == ".csv")
+        return replace(_class_list(rows), file=str(path))
+    except (InputError, KeyError, TypeError, ValueError, IndexError, csv.Error) as error:
+        cause = error if isinstance(error, InputError) else "it is not a table of classes"
+        raise InputError(f"{path} is no usable class file: {cause}") from error
 
 
-def _from_label_map(lines: list[str]) -> ClassList:
-    """CVAT's `name:r,g,b::`. A label with no colour, such as a body part, is in no mask."""
-    if not any(":" in line for line in lines):
-        return ClassList.of(lines)
-    entries = []
-    for line in lines:
-        if not (match := _COLOURED.fullmatch(line)):
-            raise InputError(f"the line {line[:60]!r} must have the form name:r,g,b")
-        if match[2]:
-            entries.append((match[1], (int(match[2]), int(match[3]), int(match[4]))))
-    return _coloured(entries)
+def _class_list(rows: Sequence[Row]) -> ClassList:
+    if rows and "id" in rows[0]:  # no mask holds a negative id
+        rows = sorted((row for row in rows if _id(row) >= 0), key=_id)
+    rows = [
+        row for row in rows if row["name"] != "__ignore__" or "id" in row
+    ]  # as labelme lists it
+    names = [str(row["name"]).strip().strip('"') for row in rows]
+    ids = [_id(row) for row in rows if "id" in row]
+    colours = [_colour(row["colour"]) for row in rows if row.get("colour") not in (None, "")]
+    if len(names) == 1:
+        names, ids = ["background", *names], ids and [0, ids[0] or 1]
+        colours = colours and [BLACK, *colours]
+    classes = ClassList.of(names, ids, colours if len(colours) == len(names) else ())
+    # What is void at 255 is no output of a model either.
+    is_void = classes.without_void().void_ids == (VOID,)
+    return classes.without_void() if is_void else classes
 
 
-def _from_table(lines: list[str]) -> ClassList:
-    """Roboflow's `value, name`, or `name, r, g, b`, below a header or not."""
-    separator = ";" if lines and lines[0].count(";") > lines[0].count(",") else ","
-    cells = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    rows = [row for each in cells if (row := [cell.strip() for cell in each if cell.strip()])]
-    columns = len(rows[0]) if rows else 0  # Roboflow does not quote a name with a comma in it
-    rows = rows if rows and any(cell.isdecimal() for cell in rows[0]) else rows[1:]
-    if all(len(row) == 4 and all(map(str.isdecimal, row[1:])) for row in rows):
-        return _coloured([(name, (int(r), int(g), int(b))) for name, r, g, b in rows])
-    for row in rows:
-        if len(row) < 2 or not row[0].isdecimal():
+def _id(row: Row) -> int:
+    if not re.fullmatch(r"-?\d+(\.0)?", text := str(row["id"]).strip()):
+        raise InputError(f"the id of {row['name']!r} is {text[:20]!r}; it must be a whole number")
+    return int(text.removesuffix(".0"))
+
+
+def _colour(value: object) -> Colour:
+    if match := re.fullmatch("#?([0-9a-fA-F]{6})", str(value).strip()):
+        red, green, blue = bytes.fromhex(match[1])
+    elif len(parts := re.findall(r"[\d.]+", str(value))) == 3 and "." not in "".join(parts):
+        red, green, blue = map(int, parts)
+    else:
+        raise InputError(f"the colour {str(value)[:40]!r} must be r,g,b or #rrggbb")
+    return red, green, blue
+
+
+def _rows_of_lines(lines: list[str], is_csv: bool) -> list[Row]:
+    lines = [
+        _BRACKETED.sub(lambda match: f"#{bytes(map(int, match.groups())).hex()}", line)
+        for line in lines
+    ]
+    entries = [line.strip() for line in lines if not re.match("#(?![0-9a-fA-F]{6})", line)]
+    if (matches := list(map(_LABEL_MAP.fullmatch, entries))) and all(matches):
+        # CVAT's. A label with no colour, such as a body part, is in no mask.
+        return [{"name": match[1], "colour": match[2]} for match in matches if match and match[2]]
+    for place, line in enumerate(lines[:_TITLE_LINES]):
+        if rows := _rows_below_header(line.lstrip("# "), lines[place + 1 :]):
+            return rows
+    # In a plain list, `name` or `label` may be a class.
+    headers = "|".join(_NAME_HEADERS) if is_csv else "names|classes|(class|label)names?"
+    if entries[1:] and re.fullmatch(headers, _key(entries[0])):
+        return _rows_of_lines(entries[1:], False)
+    if rows := _rows_by_form(entries):
+        return rows
+    is_header = entries and re.search("[\t,;]", entries[0]) and not re.search(r"\d", entries[0])
+    if is_header and (rows := _rows_by_form(entries[1:])):
+        return rows
+    for line in entries:
+        if re.search(r"[\t,;:=]\s*\d|^\d+\s*[\t,;:=]", line):
             raise InputError(
-                f"the row {', '.join(row)[:60]!r} must be `value, name` or `name, r, g, b`"
+                f"its lines, such as {line[:60]!r}, do not all have one form; give each class one "
+                "line, below a header such as id,name or name,r,g,b"
             )
-    rows.sort(key=lambda row: int(row[0]))
-    return ClassList.of(
-        [", ".join(row[1:]) if columns == 2 else row[1] for row in rows],
-        ids=[int(row[0]) for row in rows],
-    )
+    numbered = [line for line in entries if re.match(r"\d+\s", line)]
+    if 2 * len(numbered) > len(entries):
+        raise InputError(f"{numbered[0][:60]!r} has an id and other lines have none; give all one")
+    if len(entries) < len(lines):
+        raise InputError("a line with # would be a class and shift the ids after it; remove it")
+    if len(entries) == 1 and re.search("[\t,;]", entries[0]):
+        entries = re.split("[\t,;]", entries[0].strip("\t,;"))
+    return [{"name": line.rstrip("\t,;")} for line in entries]
 
 
-def _coloured(entries: list[tuple[str, Colour]]) -> ClassList:
-    classes = [entry for entry in entries if entry[1] != VOC_COLOURS[VOID]]
-    return ClassList.of([name for name, _ in classes], colours=[colour for _, colour in classes])
+def _rows_by_form(lines: Sequence[str]) -> list[Row] | None:
+    """For a table with no header: the first order of columns that fits every line."""
+    for form in _ROW_FORMS:
+        rows: list[Row] = [match.groupdict() for line in lines if (match := form.fullmatch(line))]
+        # `type 1` and `type 2` are names.
+        if rows and len(rows) == len(lines) == len({row["name"] for row in rows}):
+            if all(re.search(r"[\t,;]\s*[\d.]+$|^[\d.]+\s*[\t,;]", row["name"]) for row in rows):
+                raise InputError("it has several columns of numbers; add a header, such as id,name")
+            return rows
+    return None
+
+
+def _rows_below_header(line: str, lines: list[str]) -> list[Row] | None:
+    separator = max("\t;,|:", key=line.count) if re.search("[\t;,|:]", line) else " "
+    line = re.sub(r"(?i)\b(pixel|class|label|gr[ae]y) (?=value|id|name|index)", r"\1", line)
+    body = [each for each in lines if not re.match("#(?![0-9a-fA-F]{6})", each)]
+    cells = csv.reader([line, *body], delimiter=separator, skipinitialspace=True)
+    header, *table = [[cell.strip() for cell in row] for row in cells]
+    while header and not header[-1]:
+        header.pop()
+    if not table or any(re.fullmatch(r"\d+|#\w{6}", cell) for cell in header):
+        return None
+    names = _columns(header, _NAME_HEADERS)
+    others = _columns(header, (*_ID_HEADERS, _COLOUR_HEADER, *_CHANNEL_HEADERS))
+    if not (names and header[1:]) or (separator == " " and len({*names, *others}) < len(header)):
+        return None
+    if separator == " " and (rows := _rows_by_form(body)) and len(header) < len(table[0]):
+        return rows
+    for row in table:  # Roboflow does not quote a name with a comma in it
+        while len(row) > len(header) and not row[-1]:
+            row.pop()
+        span = slice(names[0], names[0] + max(len(row) - len(header), 0) + 1)
+        row[span] = [(" " if separator == " " else f"{separator} ").join(row[span])]
+        row += [""] * (len(header) - len(row))
+    return _rows_of_table(header, table)
+
+
+def _rows_of_table(header: list[str], table: list[list[Any]]) -> list[Row]:
+    columns = [list(column) for column in zip(*table, strict=True)]
+    numeric = [all(re.fullmatch(r"-?\d+(\.0)?", str(cell)) for cell in each) for each in columns]
+    name = min(_columns(header, _NAME_HEADERS), key=numeric.__getitem__)
+    fields = {"name": columns[name]}
+    channels = [_columns(header, [each])[:1] for each in _CHANNEL_HEADERS]
+    if all(channels):
+        fields["colour"] = list(zip(*(columns[place] for (place,) in channels), strict=True))
+    elif colour := _columns(header, [_COLOUR_HEADER]):
+        fields["colour"] = columns[colour[0]]
+    ids = next(filter(None, ({*_columns(header, [each])} - {name} for each in _ID_HEADERS)), set())
+    in_order = list(map(str, range(len(table))))
+    if not ids and "colour" not in fields:  # a column of numbers may be the ids, under any header
+        unknown = [
+            place for place, each in enumerate(columns) if numeric[place] and each != in_order
+        ]
+        if unknown := [place for place in unknown if place != name]:
+            raise InputError(f"the column {header[unknown[0]]!r} may hold the ids; call it id")
+    if len({tuple(columns[place]) for place in ids}) > 1:
+        both = " and ".join(repr(header[place]) for place in sorted(ids))
+        raise InputError(f"the masks' values may be in the columns {both}; call that one value")
+    if ids:
+        fields["id"] = columns[ids.pop()]
+    return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+
+
+def _key(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
+def _columns(header: Sequence[str], kinds: Sequence[str]) -> list[int]:
+    keys = list(enumerate(map(_key, header)))
+    return [place for kind in kinds for place, key in keys if key and re.fullmatch(kind, key)]
+
+
+def _rows_of_document(document: Any) -> list[Row]:
+    """Of JSON or YAML: names, records, or a map between names and ids or colours."""
+    outer = document if isinstance(document, dict) else {}
+    key = next((key for key in _CLASSES_KEYS if isinstance(outer.get(key), dict | list)), None)
+    classes = outer[key] if key else document
+    if "label_mapping" in outer:
+        raise InputError("it has a label_mapping; give a file with each class's value in the masks")
+    if isinstance(classes, dict) and all(isinstance(each, dict) for each in classes.values()):
+        classes = [
+            {"id" if name.isdecimal() else "name": name, **each} for name, each in classes.items()
+        ]
+    if isinstance(classes, list) and all(isinstance(each, dict) for each in classes):
+        header = list(classes[0])
+        return _rows_of_table(header, [[each[cell] for cell in header] for each in classes])
+    if isinstance(classes, list):
+        return [{"name": name + ""} for name in classes]
+    if not isinstance(classes, dict):
+        raise TypeError
+    if not all(map(str.isdecimal, classes)):
+        is_id = all(re.fullmatch(r"-?\d{1,5}", str(each)) for each in classes.values())
+        return [{"name": name, "id" if is_id else "colour": each} for name, each in classes.items()]
+    if key == "names":  # YOLO's numbers leave out the background
+        return [{"name": classes[str(place)]} for place in range(len(classes))]
+    colours = outer.get("segmentation_colors")  # Datumaro's
+    return [
+        {"id": value, "name": name + "", "colour": colours[place] if colours else None}
+        for place, (value, name) in enumerate(
+            sorted(classes.items(), key=lambda each: int(each[0]))
+        )
+    ]

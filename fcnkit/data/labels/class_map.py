@@ -9,33 +9,43 @@
 
 import itertools
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from fcnkit.core.colours import distinct_colours
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import MAX_CLASSES, ModelSpec
 from fcnkit.core.voc import VOC_CLASSES, VOC_COLOURS, VOID, Colour
-from fcnkit.data.labels.class_file import ClassList, numbered_names, plain_name
-from fcnkit.data.labels.masks import (
+from fcnkit.data.labels.class_list import (
     BLACK,
+    ClassList,
+    means_nothing,
+    numbered_names,
+    plain_name,
+)
+from fcnkit.data.labels.masks import (
     COLOUR,
+    NO_LABEL,
     PALETTE,
     SET_BIT,
     SNAP_REMEDY,
     TRANSPARENT,
     WHITE,
+    MaskCounts,
     colour_of,
     index_of,
 )
-from fcnkit.data.survey import Sample
 
 NO_VOID = -1
 UNLABELLED = -1  # the value of VOC's void colour, whatever --ignore-index says
 VOID_COLOUR = VOC_COLOURS[VOID]
 _WHITE_16 = 65535
 _VOC_NAME = re.compile(r"20(0[7-9]|1[0-2])_\d{6}")
-_NOTHING = re.compile("background|void|ignore|unlabel|unknown|none|other|bg")
+_HIGH = 32  # one value from here up, above small ids, may be void
+_SOLID_WIDTH = 2.5  # pixels; a class's regions are wider, on average, than a blend's
+_SHOWN_NAMES = 12  # in advice; a longer list is better changed in its file
 _FRINGE_WIDTH = 1.5  # smoothing leaves values that are about a pixel wide
 _FRINGE_KEYS = 3  # and at least this many of them
 _DISTINCT = 24  # colours that are closer make a poor overlay
@@ -59,6 +69,7 @@ class Values:
     of_key: dict[int, int] = field(default_factory=dict)  # an unknown colour has none
     colours: dict[int, Colour] = field(default_factory=dict)  # by value, where the masks have any
     faults: list[str] = field(default_factory=list)
+    are_by_colour: bool = False  # every pixel has a colour that is stated for its class
 
 
 @dataclass(frozen=True)
@@ -66,21 +77,27 @@ class ClassMap:
     spec: ModelSpec
     labels: dict[int, int]  # each key's class id, or VOID
     faults: list[str]
+    classes: ClassList | None  # as it was understood
 
 
 def build_class_map(
-    samples: Sequence[Sample],
+    samples: Sequence[MaskCounts],
     classes: ClassList | None,
     ignore_index: int | None,
     model: ModelSpec | None,
+    snap: bool = False,
 ) -> ClassMap:
     """With a model, the labels are its class ids. It is an error if the classes are unclear."""
     keys = _count_keys(samples)
+    classes = _with_black_as_background(classes, keys)
     values = _read_values(keys, classes, model)
+    if snap:
+        _snap_greys(keys, values, classes)
     first = {value: keys[key].first for key, value in reversed(values.of_key.items())}
     found = sorted(set(first) - {UNLABELLED, *(classes.void_ids if classes else ())})
     count = classes.count if classes else len(model.classes) if model else None
-    _refuse_smoothing(keys, values, found, classes)
+    if not snap:
+        _refuse_smoothing(keys, values, found, classes)
 
     void = ignore_index
     if void is None:
@@ -90,10 +107,12 @@ def build_class_map(
         found.pop()  # void beside another void, as in ADE20K's masks
     voc_files = not count and all(_VOC_NAME.fullmatch(each.pair.image.stem) for each in samples)
     ids = _class_values(found, void, count, classes, model, dense=voc_files)
+    if classes and not values.are_by_colour and not _is_the_models(classes, model):
+        _refuse_shifted_ids(found, void, classes, ids)
     black = next((value for value, colour in values.colours.items() if colour == BLACK), 0)
     if black in ids and not (classes or model):  # a palette that an image editor has ordered
         ids = sorted(ids, key=lambda value: value != black)
-    if not found or (len(found) == 1 and not model and len(values.of_key) == len(keys)):
+    if not found or (len(found) == 1 and not model and values.of_key.keys() == keys.keys()):
         held = f"only the value {found[0]}" if found else "no labelled pixel"
         raise InputError(
             f"the masks hold {held}, so there is nothing to learn or score; check the export, "
@@ -102,6 +121,8 @@ def build_class_map(
     spec = model or _new_spec(ids, void, classes, values.colours, voc_files)
     label_of = dict(zip(ids, _labels_in(spec, classes, len(ids)), strict=True))
 
+    unknown = [value for value in found if value not in label_of]
+    is_lone = len(unknown) == 1  # else --ignore-index would hide one of several missing classes
     faults = list(values.faults)
     faults += [
         f"{keys[key].first} has the colour {colour_of(key)}, which is no class's; mend the mask, "
@@ -112,16 +133,16 @@ def build_class_map(
     faults += [
         f"{first[value]} has the class id {value}, but the {len(ids)} classes have the ids "
         f"{f'0 to {len(ids) - 1}' if list(ids) == list(range(len(ids))) else ids}; give every "
-        f"class with --classes or, if it marks unlabelled pixels, use --ignore-index {value}"
-        for value in reversed(found)
-        if value not in label_of
+        "class with --classes"
+        + (f" or, if it marks unlabelled pixels, use --ignore-index {value}" if is_lone else "")
+        for value in reversed(unknown)
     ]
     label_of.pop(void, None)
     labels = {key: label_of.get(values.of_key.get(key, UNLABELLED), VOID) for key in keys}
-    return ClassMap(spec, labels, faults)
+    return ClassMap(spec, labels, faults, classes)
 
 
-def _count_keys(samples: Sequence[Sample]) -> dict[int, KeyCount]:
+def _count_keys(samples: Sequence[MaskCounts]) -> dict[int, KeyCount]:
     keys: dict[int, KeyCount] = {}
     for each in samples:
         for key, (area, edges) in zip(
@@ -130,6 +151,15 @@ def _count_keys(samples: Sequence[Sample]) -> dict[int, KeyCount]:
             seen = keys.setdefault(key, KeyCount(each.pair.mask))
             seen.masks, seen.area, seen.edges = seen.masks + 1, seen.area + area, seen.edges + edges
     return keys
+
+
+def _with_black_as_background(classes: ClassList | None, keys: Collection[int]) -> ClassList | None:
+    """For a file of colours that lists only what was drawn."""
+    if not classes or not classes.colours or classes.has_background or 0 in (classes.ids or ()):
+        return classes
+    seen = {*_colours(keys).values(), *(colour_of(key) for key in keys if key & PALETTE)}
+    unknown = seen - {*classes.colours, *classes.void_colours, VOID_COLOUR}
+    return classes.with_background() if unknown == {BLACK} and len(seen) > 1 else classes
 
 
 def _read_values(
@@ -174,7 +204,12 @@ def _read_values(
         if colour in table:
             values.of_key[key] = table[colour]
             values.colours.setdefault(table[colour], colour)
+    values.are_by_colour = len(colours) == len(keys) and {*colours.values()} <= {
+        *stated,
+        VOID_COLOUR,
+    }
     values.of_key |= {key: key for key in keys if key < COLOUR and key not in colours}
+    values.of_key |= {NO_LABEL: UNLABELLED} if NO_LABEL in keys else {}
     if SET_BIT in keys and SET_BIT not in colours:  # white, beside masks that are black and white
         values.of_key[SET_BIT] = 255 if {*values.of_key.values()} - {0} == {255} else 1
     return values
@@ -183,10 +218,16 @@ def _read_values(
 def _stated_colours(classes: ClassList | None, model: ModelSpec | None) -> dict[Colour, int]:
     """Each colour's value: from the class file, or else from the model's training masks."""
     if classes and classes.colours:
-        return dict(zip(classes.colours, classes.values, strict=True))
-    if model and not classes and model.palette != VOC_COLOURS[: len(model.classes)]:
+        void = dict.fromkeys(classes.void_colours, UNLABELLED)
+        return void | dict(zip(classes.colours, classes.values, strict=True))
+    if model and not classes and model.palette not in _stock_palettes(len(model.classes)):
         return dict(zip(model.palette, model.label_ids or range(len(model.classes)), strict=True))
     return {}
+
+
+def _stock_palettes(count: int) -> tuple[Sequence[Colour], ...]:
+    """A model with one of these did not take its colours from its masks."""
+    return VOC_COLOURS[:count], distinct_colours(count)
 
 
 def _colours(keys: Collection[int]) -> dict[int, Colour]:
@@ -220,7 +261,7 @@ def _colour_table(
         tables += [grey] if all(grey.get(each, -1) in allowed for each in found) else []
     else:
         tables += [grey, {colour: index for index, colour in palette.items()}]
-        if model and classes and classes.names in (None, model.classes):
+        if model and _is_the_models(classes, model):
             tables.append(dict(zip(model.palette, model_ids or (), strict=True)))
         tables.append(voc)
         is_orderly = not classes or (len(found) == classes.count == 2 and BLACK in found)
@@ -230,7 +271,9 @@ def _colour_table(
 
     def score(table: dict[Colour, int]) -> tuple[int, bool]:
         explained = [table[colour] for colour in found if colour in table]
-        return len(explained), ids is None or all(value in (*ids, VOID) for value in explained)
+        return len(explained), ids is None or all(
+            value in (*ids, VOID, UNLABELLED) for value in explained
+        )
 
     return max(tables, key=score) | {VOID_COLOUR: UNLABELLED}
 
@@ -246,6 +289,25 @@ def _own_colours(keys: Mapping[int, KeyCount], colours: dict[int, Colour]) -> di
     background = BLACK if BLACK in kept else max(kept, key=areas.__getitem__, default=BLACK)
     ordered = sorted(kept, key=lambda colour: (colour != background, colour))
     return {colour: label for label, colour in enumerate(ordered)}
+
+
+def _snap_greys(keys: Mapping[int, KeyCount], values: Values, classes: ClassList | None) -> None:
+    """Levels that form regions are classes. A blend of two is the nearer; of more, it is void."""
+    greys = [key for key in keys if key < COLOUR]
+    solid = {key for key in greys if 2 * keys[key].area >= _SOLID_WIDTH * keys[key].edges}
+    if (
+        classes
+        and classes.count > 2
+        and len(solid & {*classes.values}) != 1 + (VOID in classes.values)
+    ):
+        solid |= {*classes.values} & {*greys}
+    if len(solid) < 2 and greys:  # the class is thin everywhere
+        solid |= {0, VOID if max(greys) > VOID // 2 else max(greys)}
+    gap = min((high - low for low, high in itertools.pairwise(sorted(solid))), default=0)
+    for key in greys:
+        nearest = min(solid, key=lambda level: abs(level - key))
+        is_clear = len(solid) == 2 or 4 * abs(nearest - key) <= gap
+        values.of_key[key] = nearest if is_clear else UNLABELLED
 
 
 def _refuse_smoothing(
@@ -272,7 +334,7 @@ def _is_sparse(values: Sequence[int]) -> bool:
 
 
 def _void_value(
-    samples: Sequence[Sample],
+    samples: Sequence[MaskCounts],
     keys: Mapping[int, KeyCount],
     values: Values,
     found: list[int],
@@ -288,6 +350,7 @@ def _void_value(
     count = classes.count if classes else len(model.classes) if model else None
     top = _WHITE_16 if _WHITE_16 in found else VOID
     others = [value for value in found if value != top]
+    _refuse_lone_high_value([value for value in others if value != VOID], classes, model)
     if top not in found:
         return VOID
     if (others in ([], [0]) and count in (None, 2)) or (_is_sparse(others) and count == len(found)):
@@ -310,6 +373,72 @@ def _void_value(
     return VOID
 
 
+def _refuse_lone_high_value(
+    found: list[int], classes: ClassList | None, model: ModelSpec | None
+) -> None:
+    """As in 0, 1, 2, 254. Where the classes leave no room for it, it is an unknown id instead."""
+    if (
+        model
+        or len(found) < 3
+        or _is_sparse(found[:-1])
+        or (classes and classes.count != len(found))
+    ):
+        return
+    if found[-1] >= max(_HIGH, 2 * len(found)):
+        name = f"the class {classes.names[-1]!r}" if classes and classes.names else "a class"
+        raise InputError(
+            f"the masks hold {found[:-1][:20]} and, far above them, {found[-1]}. If that marks "
+            f"unlabelled pixels, use --ignore-index {found[-1]}; if it is {name}, use "
+            f"--ignore-index {VOID}"
+        )
+
+
+def _is_the_models(classes: ClassList | None, model: ModelSpec | None) -> bool:
+    """Whether the data states no classes but the model's own."""
+    if not model or not classes:
+        return bool(model)
+    if not classes.names:
+        return classes.count == len(model.classes)
+    return list(classes.places) == list(map(plain_name, model.classes))
+
+
+def _refuse_shifted_ids(
+    found: list[int], void: int, classes: ClassList, ids: Sequence[int]
+) -> None:
+    """A list of names may leave out the background, and its ids may start at 0 or 1."""
+    names, count = classes.names or (), classes.count
+    if not names or not found or classes.by_name:
+        return
+
+    def numbered(first: int, *before: str) -> str:
+        values = [0] * len(before) + list(classes.ids or range(first, first + count))
+        rows = [f"{value}={name}" for value, name in zip(values, (*before, *names), strict=True)]
+        if count > _SHOWN_NAMES or "," in "".join(names):
+            return f"give --classes a file with the lines {', '.join(rows[:2])} and so on"
+        return f"use --classes {shlex.quote(','.join(rows))}"
+
+    source = f"{classes.file or '--classes'} names {count} classes, and the masks hold {found[:20]}"
+    lacks_background = not classes.has_background and not means_nothing(names[0])
+    without = f"If 0 is a background that it leaves out, {numbered(1, 'background')}"
+    unknown = [value for value in found if value not in ids]
+    if classes.ids:
+        if unknown == [0] and not classes.has_background:
+            raise InputError(f"{source}. {without}; if 0 is unlabelled, use --ignore-index 0")
+    elif found[0] == 0 and unknown == [count] and lacks_background:
+        raise InputError(
+            f"{source}. {without}; if 0 is unlabelled, use --ignore-index 0; if {count} is "
+            f"unlabelled, use --ignore-index {count}"
+        )
+    elif list(ids) == list(range(count)) and not unknown and not means_nothing(names[0]):
+        if found[0] > 0 or void == 0:
+            raise InputError(
+                f"{source}, so {names[0]!r} may have the value 0 or 1. For 0, {numbered(0)}; for "
+                f"1, {numbered(1)}"
+            )
+        if found[-1] < count - 1 and lacks_background and classes.file:
+            raise InputError(f"{source}. {without}; if 0 is {names[0]!r}, {numbered(0)}")
+
+
 def _class_values(
     found: list[int],
     void: int,
@@ -321,8 +450,10 @@ def _class_values(
     """Each class's value in the masks. Sparse ones are renumbered."""
     if classes and classes.ids:
         return classes.ids
-    if model and model.label_ids and count == len(model.classes) and {*found} <= {*model.label_ids}:
-        return model.label_ids
+    if model and _is_the_models(classes, model):
+        own = model.label_ids or range(len(model.classes))
+        if {*found} <= {*own}:
+            return own
     if not found:
         return range(count or 0)
     if count == 2 and found == [VOID]:
@@ -332,13 +463,9 @@ def _class_values(
         return found
     if model and model.label_ids and not classes and found[-1] >= len(model.classes):
         return model.label_ids
-    if void == 0 and count == found[-1]:
+    starts_at_1 = classes and found[0] == 1 and (not model or len(found) == count)
+    if count == found[-1] and (void == 0 or starts_at_1):
         return range(1, count + 1)
-    if void == 0 and classes and classes.names and not _NOTHING.search(classes.names[0].lower()):
-        raise InputError(
-            f"0 is ignored, so {classes.names[0]!r} may have the value 0 or 1; give --classes a "
-            "file with a line `value name` for each class"
-        )
     return range(count or (len(VOC_CLASSES) if dense and found[-1] < 21 else max(found[-1] + 1, 2)))
 
 
@@ -370,7 +497,7 @@ def _new_spec(
         or (() if is_grey or (alike and len(seen) < len(ids)) else palette),
         ignore_index=void,
     )
-    return spec if in_order else replace(spec, label_ids=ids)
+    return spec if in_order or (classes and classes.by_name) else replace(spec, label_ids=ids)
 
 
 def _labels_in(spec: ModelSpec, classes: ClassList | None, count: int) -> Sequence[int]:

@@ -3,9 +3,10 @@
 Each pixel becomes one key: a grey value as it is, or a colour or palette entry under a flag.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,19 +17,28 @@ from fcnkit.core.image_files import open_image, orientation, turned
 from fcnkit.core.images import Pixels
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
-from fcnkit.data.layouts.base import Pair
+from fcnkit.data.files.names import IMAGE, MASK
+from fcnkit.data.labels.class_list import BLACK
+from fcnkit.data.labels.drawing import Drawing
+from fcnkit.data.labels.pair import Layers, Pair
 from fcnkit.data.options import DataOptions
 
 COLOUR, TRANSPARENT, PALETTE, SET_BIT = (1 << place for place in range(32, 36))
-BLACK, WHITE = (0, 0, 0), (255, 255, 255)
+NO_LABEL = 1 << 36  # of a negative value, NaN, or a shape that marks void
+WHITE = (255, 255, 255)
 SNAP_REMEDY = (
     "export the masks as PNG with no smoothing, or use --snap-masks, which takes each pixel to the "
-    "nearest class colour (black or white, unless a class file gives colours)"
+    "nearest class, or leaves it unlabelled if that is unclear"
 )
 _NEAR = 48  # levels, on each channel, from a class colour
 _BLUR_WIDTH = 4  # pixels; those that are near no class colour must lie in a narrower band
+_FEW_VALUES = 16
+_MOST = 0.9  # of a mask's pixels have one of those few
+_FLAT = 0.7  # the share of a mask's pixels, at least, that are as their neighbours
+_SEEN_PIXELS = 1 << 18  # of a picture that may be a mask
 
 Keys = NDArray[np.int64]
+_DRAWN_KEYS = np.append(np.arange(VOID), NO_LABEL)
 
 
 def colour_of(key: int) -> Colour:
@@ -40,6 +50,13 @@ def index_of(key: int) -> int:
 
 
 @dataclass(frozen=True)
+class MaskCounts:
+    pair: Pair
+    keys: Keys
+    areas_and_edges: NDArray[np.int64]  # for each key
+
+
+@dataclass(frozen=True)
 class StoredMask:
     """Held as runs along the rows: there are few, so work on them is cheap."""
 
@@ -47,6 +64,18 @@ class StoredMask:
     starts: NDArray[np.intp]
     keys: Keys  # those that occur, in order
     runs: NDArray[np.intp]  # each run's place in `keys`
+
+    @classmethod
+    def of(cls, pixels: NDArray[np.integer], table: Keys | None = None) -> "StoredMask":
+        """`table` takes the pixels to keys, if they are none."""
+        pixels = np.ascontiguousarray(pixels)
+        flat = pixels.ravel()
+        starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+        values = flat[starts].astype(np.int64)
+        if pixels.dtype == np.uint32:  # RGBA bytes
+            values = values & 0xFFFFFF | COLOUR | TRANSPARENT * (values >> 24 == 0)
+        keys, runs = np.unique(values if table is None else table[values], return_inverse=True)
+        return cls(pixels, starts, keys, runs)
 
     @cached_property
     def lengths(self) -> NDArray[np.intp]:
@@ -63,7 +92,10 @@ class StoredMask:
         return np.stack([areas, np.bincount(bordering, minlength=count)], axis=1).astype(np.int64)
 
     def labelled(self, labels: dict[int, int]) -> Pixels:
-        table = np.array([labels[key] for key in self.keys.tolist()], np.uint8)
+        return self.spread(np.array([labels[key] for key in self.keys.tolist()], np.uint8))
+
+    def spread(self, table: NDArray[Any]) -> NDArray[Any]:
+        """Each pixel's entry in a table that has one for each key."""
         return table[self.runs].repeat(self.lengths).reshape(self.pixels.shape)
 
 
@@ -74,6 +106,8 @@ class MaskReader:
 
     def __call__(self, pair: Pair, size: Size, turn: int) -> StoredMask:
         """`size` is the image's when upright, and `turn` its EXIF orientation."""
+        if isinstance(pair.mask, Layers):
+            return self._combined(pair.mask, pair, size, turn)
         if isinstance(pair.mask, Path):
             with open_image(pair.mask) as image:
                 own_turn = orientation(image)
@@ -81,39 +115,65 @@ class MaskReader:
                 if image.format == "TIFF":  # Pillow has turned it upright
                     pixels = turned(pixels, {6: 8, 8: 6}.get(own_turn, own_turn))
         else:
-            pixels, table, own_turn = pair.mask.draw(), None, 1
-        if own_turn != turn and not self.options.exif:
+            is_stored = self.options.exif == "stored"
+            pixels = pair.mask.draw(Size(*size[::-1]) if is_stored and turn >= 5 else size)
+            table, own_turn = _DRAWN_KEYS, 1
+        is_known = isinstance(pair.mask, Drawing) and pair.mask.is_upright
+        if own_turn != turn and not (self.options.exif or is_known):
             raise InputError(
                 f"{pair.image} has EXIF orientation {turn} and its mask {own_turn}, so it is "
                 "unclear which way up it was labelled; use --exif upright if it was as viewers "
                 "show it, or --exif stored if the labelling tool ignored the tag"
             )
         pixels = turned(pixels, turn if self.options.exif == "stored" else own_turn)
-        pixels = np.ascontiguousarray(self._fitted(pixels, size, pair))
-        flat = pixels.ravel()
-        starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
-        values = flat[starts].astype(np.int64)
-        if pixels.dtype == np.uint32:  # RGBA bytes
-            values = values & 0xFFFFFF | COLOUR | TRANSPARENT * (values >> 24 == 0)
-        keys, runs = np.unique(values if table is None else table[values], return_inverse=True)
-        if (
-            COLOUR in keys
-            and keys[-1] & TRANSPARENT
-            and np.count_nonzero(keys & TRANSPARENT == 0) > 1
-        ):
+        mask = StoredMask.of(self._fitted(pixels, size, pair), table)
+        is_clear = mask.keys & TRANSPARENT > 0
+        if COLOUR in mask.keys and is_clear.any() and np.count_nonzero(~is_clear) > 1:
             raise InputError(
                 f"{pair.mask} has both transparent and black pixels, and either may be the "
                 "background; save the masks without transparency"
             )
-        return StoredMask(pixels, starts, keys, runs)
+        return mask
+
+    def _combined(self, layers: Layers, pair: Pair, size: Size, turn: int) -> StoredMask:
+        """Where they overlap, the smaller region lies on top."""
+        result, depths = np.zeros(size, np.int64), np.full(size, np.inf, np.float32)
+        for place, path in enumerate(layers.files):
+            mask = self(replace(pair, mask=path), size, turn)
+            levels = _levels(mask.keys)
+            if layers.values:
+                keys = np.full(len(levels), _DRAWN_KEYS[layers.values[place]])
+                is_drawn = self._region_of_a_class(levels, path)
+                areas = np.full(len(levels), mask.lengths[is_drawn[mask.runs]].sum())
+            else:
+                keys, is_drawn = mask.keys, levels > 0
+                areas = np.bincount(mask.runs, mask.lengths)
+                if not is_drawn.all():  # the background keeps the key that the files give it
+                    result[depths == np.inf] = keys[~is_drawn][0]
+            depth = mask.spread(np.where(is_drawn, areas, np.inf).astype(np.float32))
+            on_top = (depth <= depths) & (depth < np.inf)
+            result[on_top], depths[on_top] = mask.spread(keys)[on_top], depth[on_top]
+        return StoredMask.of(result)
+
+    def _region_of_a_class(self, levels: Keys, path: Path) -> NDArray[np.bool_]:
+        if len(set(levels.tolist()) - {0}) > 1 and not self.options.snap_masks:
+            raise InputError(
+                f"{path} is one class's mask, so it must hold only 0 and one other value; if it "
+                "was smoothed, use --snap-masks"
+            )
+        # JPEG leaves specks in a mask that is all black.
+        return 2 * levels > max(levels.max(), _NEAR if levels.max() > 1 and len(levels) > 2 else 0)
 
     def _read(self, image: Image.Image, path: Path) -> tuple[NDArray[np.integer], Keys | None]:
         """The pixels, and a table from them to keys if they need one."""
-        if self.options.snap_masks:
+        if self.options.snap_masks and not self._is_grey(image):
             return self._snapped(image, path), None
-        if image.format in ("JPEG", "MPO"):
+        if image.format in ("JPEG", "MPO") and not self.options.snap_masks:
             raise InputError(f"{path} is a JPEG, which blurs class ids; {SNAP_REMEDY}")
-        if image.mode in ("RGB", "RGBA", "LA"):
+        if self.options.snap_masks and image.mode in ("RGB", "P"):
+            return np.asarray(image.convert("L")), None
+        # A GIF's indices mean nothing, since writers renumber them.
+        if image.mode in ("RGB", "RGBA", "LA") or image.format == "GIF":
             return _packed(np.asarray(image.convert("RGBA"))), None
         if image.mode == "1":
             return np.asarray(image.convert("L")), np.array([0] + [SET_BIT] * 255)
@@ -122,12 +182,26 @@ class MaskReader:
             stored = np.reshape(image.getpalette() or [], (-1, 3))
             palette[: len(stored), :3], palette[:, 3] = stored, np.arange(256)
             return np.asarray(image), _packed(palette).astype(np.int64) | PALETTE
-        if image.mode != "L" and not image.mode.startswith("I"):
+        if image.mode not in ("L", "F") and not image.mode.startswith("I"):
             raise InputError(f"{path} has mode {image.mode}; save masks as palette, grey or RGB")
         pixels = np.asarray(image)
-        if pixels.min() < 0:
-            raise InputError(f"{path} has the value {pixels.min()}; use 255 for unlabelled pixels")
+        if image.mode in ("F", "I"):
+            is_label = pixels >= 0
+            whole = np.where(is_label, pixels, 0)
+            if not ((whole < COLOUR / 2) & (whole == np.floor(whole))).all():
+                raise InputError(f"{path} has values that are no class ids; save whole numbers")
+            return np.where(is_label, whole.astype(np.int64), NO_LABEL), None
         return pixels, None
+
+    def _is_grey(self, image: Image.Image) -> bool:
+        """Grey levels are snapped later, once the whole data set has shown which are classes."""
+        if self.colours:
+            return image.mode not in ("RGB", "RGBA", "P") and any(
+                len(set(colour)) > 1 for colour in self.colours
+            )
+        if image.mode not in ("RGB", "P"):
+            return image.mode not in ("RGBA", "LA", "CMYK")
+        return bool(np.ptp(np.asarray(image.convert("RGB")), axis=2).max() <= _NEAR // 2)
 
     def _snapped(self, image: Image.Image, path: Path) -> NDArray[np.uint32]:
         colours = (*self.colours, VOC_COLOURS[VOID]) if self.colours else (BLACK, WHITE)
@@ -164,6 +238,33 @@ class MaskReader:
             f"{pair.image} is {size.spelled_out()} but {pair.mask} is {own}; a mask must have its "
             f"image's size: {remedy}"
         )
+
+
+def content_of(path: Path) -> str | None:
+    """MASK for few values or flat regions, IMAGE for many values and fine detail, or neither."""
+    try:
+        with open_image(path) as image:
+            image.draft(None, (512, 512))
+            pixels = np.asarray(image.convert("RGBA") if len(image.getbands()) > 1 else image)
+    except InputError:
+        return None
+    pixels = _packed(pixels) if pixels.ndim == 3 else pixels
+    rows = pixels[:: max(pixels.size // _SEEN_PIXELS, 1)]
+    counts = np.sort(np.unique(rows, return_counts=True)[1])
+    flat = np.count_nonzero(rows[:, 1:] == rows[:, :-1]) / rows.size
+    usual = counts[-_FEW_VALUES:].sum() / rows.size
+    if usual == 1 or (flat >= _FLAT and usual >= _MOST):
+        return MASK
+    return IMAGE if max(flat, usual) < _FLAT else None
+
+
+def _levels(keys: Keys) -> Keys:
+    """How far each key is from the background: 0, black or transparent."""
+    brightest = np.max([keys >> shift & 255 for shift in (0, 8, 16)], axis=0)
+    levels = np.where(keys & (COLOUR | PALETTE), brightest, np.where(keys == SET_BIT, 255, keys))
+    if (keys & TRANSPARENT).any():  # then a black shape is drawn too
+        return np.where(keys & TRANSPARENT, 0, 255)
+    return levels
 
 
 def _packed(rgba: NDArray[np.uint8]) -> NDArray[np.uint32]:

@@ -1,1 +1,1 @@
-"""The ways that labelling tools arrange their files, one to a module."""
+"""Which files pair up: one module for each format, and the steps that all formats share."""

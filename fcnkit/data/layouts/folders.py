@@ -1,218 +1,246 @@
-"""Images and masks paired by name: Pascal VOC, CVAT, labelme, Roboflow, and plain folders."""
+"""Masks that are picture files: in a known tool's folders, or told by their names or content."""
 
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import IMAGE_SUFFIXES
-from fcnkit.data.labels.class_file import find_class_file
-from fcnkit.data.layouts.base import SPLIT_WORDS, Layout, Pair, Search, missing_image
-from fcnkit.data.lists import read_lines
+from fcnkit.data.files.inventory import File, group_by_form
+from fcnkit.data.files.names import IMAGE, MASK, is_derived, role_of, role_of_word, words_of
+from fcnkit.data.files.patterns import Entry, Pattern
+from fcnkit.data.labels.class_list import ClassList
+from fcnkit.data.layouts.base import UNUSED, Layout, Search, spread
+from fcnkit.data.layouts.pairing import match, pair_up, plain_folders
 
 VOC_IMAGES, VOC_MASKS, VOC_LISTS = "JPEGImages", "SegmentationClass", "ImageSets/Segmentation"
+CVAT_FILES = ("labelmap.txt", "label_colors.txt", "dataset_meta.json")
+_MOST_GROUPS = 50  # that are tried one by one
 
-_SPLIT = "|".join(SPLIT_WORDS)
-_IMAGE = "images?|imgs?|img_dir|jpegimages|photos|frames|rgb"
-_MASK = "masks?|labels?|annotations?|annots?|anns?|ann_dir|gt|ground_?truths?|segmentations?|segs?"
-_ROLE = f"(?P<image>{_IMAGE})|(?P<mask>{_MASK})"
-_FOLDERS = [
-    re.compile(rf"(?:(?P<split>{_SPLIT})\d*)?[-_ ]?(?:{_ROLE})?", re.IGNORECASE),
-    re.compile(f"(?:{_ROLE})[-_ ](?P<split>{_SPLIT})", re.IGNORECASE),
-]
-_MASK_SUFFIX = re.compile(r"(?<=.)(?:[-_. ](?i:mask|label|gt|seg|segmentation)|_L)$")
-_SECOND_COLUMN = re.compile(r"(?i)(?<=\.(?:jpg|png|bmp|tif)) +\S.*\.(?:png|bmp|tif)$")
-_ROLE_WORDS = re.compile(r"(?i)^(?:mask|label|image|img)[-_ ]?(?=.)|(?<=.)[-_ ](?:image|img)$")
+# The 19 classes of the benchmark (Cordts et al.); every other label id is void.
+_CITYSCAPES = {
+    7: ("road", (128, 64, 128)), 8: ("sidewalk", (244, 35, 232)), 11: ("building", (70, 70, 70)),
+    12: ("wall", (102, 102, 156)), 13: ("fence", (190, 153, 153)), 17: ("pole", (153, 153, 153)),
+    19: ("traffic light", (250, 170, 30)), 20: ("traffic sign", (220, 220, 0)),
+    21: ("vegetation", (107, 142, 35)), 22: ("terrain", (152, 251, 152)),
+    23: ("sky", (70, 130, 180)), 24: ("person", (220, 20, 60)), 25: ("rider", (255, 0, 0)),
+    26: ("car", (0, 0, 142)), 27: ("truck", (0, 0, 70)), 28: ("bus", (0, 60, 100)),
+    31: ("train", (0, 80, 100)), 32: ("motorcycle", (0, 0, 230)), 33: ("bicycle", (119, 11, 32)),
+}  # fmt: skip
+_NAMES, _COLOURS = zip(*_CITYSCAPES.values(), strict=True)
+_BY_TRAIN_ID = ClassList.of(_NAMES, colours=_COLOURS)
+_BY_LABEL_ID = replace(
+    _BY_TRAIN_ID, ids=tuple(_CITYSCAPES), void_ids=tuple(sorted({*range(34)} - {*_CITYSCAPES}))
+)
+
+
+class Preset(NamedTuple):
+    kind: str
+    masks: str
+    images: str
+    unused: str  # an expression for the paths of the same labels in other forms
+    classes: ClassList | None = None
+
+
+_CITY = "**/{id}_leftImg8bit.*", r"_gt(Fine|Coarse)_(color|instanceIds|labelTrainIds|polygons)\."
+_VOC = f"**/{VOC_IMAGES}/**/{{id}}.*", r"(^|/)(Segmentation(Object|Class(Vis|Npy))\w*|Annotations)/"
+PRESETS = (
+    Preset("Cityscapes", "**/{id}_gtFine_labelIds.png", *_CITY, _BY_LABEL_ID),
+    Preset("Cityscapes", "**/{id}_gtFine_labelTrainIds.png", *_CITY, _BY_TRAIN_ID),
+    Preset("Cityscapes", "**/{id}_gtCoarse_labelIds.png", *_CITY, _BY_LABEL_ID),
+    Preset("Pascal VOC", f"**/{VOC_MASKS}/**/{{id}}.*", *_VOC),
+    Preset("Pascal VOC", f"**/{VOC_MASKS}PNG/{{id}}.png", *_VOC),  # from an early labelme
+)
 _TOOLS = {
     "labelmap.txt": "CVAT segmentation masks",
     "_classes.csv": "Roboflow PNG masks",
-    "segmentationclassvisualization": "labelme's VOC conversion",
+    "SegmentationClassVisualization": "labelme's VOC conversion",
 }
 
 
-class Entry(NamedTuple):
-    path: Path
-    split: str | None
-    name: str  # its path, less its extension and the folders that give its split or role
-    is_mask: bool | None  # None if no folder says
-
-
 def find_folders(search: Search) -> Layout | None:
-    root, files, images, masks, options = search
-    if masks and masks.is_file():
-        return None
-    folders = {
-        parent for folder in {path.parent for path in files} for parent in (folder, *folder.parents)
-    }
-    voc = sorted(each.parent for each in folders if each.name == VOC_MASKS and root in each.parents)
-    if len(voc) > 1 and not masks:
-        raise InputError(f"{root} holds both {voc[0]} and {voc[1]}; name one of them")
-    kind = "image and mask folders"
-    if voc and not masks:
-        kind, root, masks = "Pascal VOC", voc[0], voc[0] / VOC_MASKS
-        images = images or root / VOC_IMAGES
+    pictures = [file for file in search.label_files if file.is_picture]
+    if search.masks and search.images:  # where the two overlap, the narrower has the files
+        images = {file.path for file in search.images.files}
+        if images < {file.path for file in pictures}:
+            pictures = [file for file in pictures if file.path not in images]
+    preset, known = _preset(search, pictures)
+    first = None
+    for masks in _possible_masks(search, pictures, preset, known):
+        layout = Layout(_kind(search, preset), search.root, preset and preset.classes)
+        if preset:
+            masks = _without_unused(layout, search, preset, masks)
+        combines = bool(search.masks and search.masks.pattern.combines)
+        pair_up(layout, masks, _images(search, masks, preset), combines)
+        if 2 * sum(len(pair.files) - 1 for pair in layout.pairs) > len(masks):
+            return layout
+        first = first or layout
+    return first
 
-    entries = entries_below(root, files)
-    mask_entries = (
-        entries_below(masks, files, True) if masks else list(filter(looks_like_a_mask, entries))
+
+def _preset(search: Search, pictures: list[File]) -> tuple[Preset | None, list[Entry]]:
+    """The first whose masks are here, and those masks."""
+    for preset in PRESETS:
+        masks = _entries(search, preset.masks, pictures)
+        is_stated = search.masks and not search.masks.is_plain
+        if masks and (not is_stated or len(masks) == len(pictures)):
+            return preset, masks
+    return None, []
+
+
+def _entries(search: Search, pattern: str, files: Sequence[File]) -> list[Entry]:
+    entries = Pattern(None, pattern).entries(files)
+    return [search.entry(entry.file)._replace(name=entry.name) for entry in entries]
+
+
+def _possible_masks(
+    search: Search, pictures: list[File], preset: Preset | None, known: list[Entry]
+) -> Iterator[list[Entry]]:
+    """The ways to tell masks from images, the surest first."""
+    if not pictures:
+        return
+    if search.masks and not search.masks.is_plain:
+        pattern = search.masks.pattern
+        masks = pattern.entries(pictures)
+        yield pattern.entries(pictures, {image.name for image in _images(search, masks, preset)})
+        if not search.images:  # whose whole names may fit better than the ids
+            yield [search.entry(mask.file)._replace(label=mask.label) for mask in masks]
+        return
+    if preset:
+        yield known
+        return
+    entries = list(map(search.entry, pictures))
+    if search.masks:
+        entries = search.masks.pattern.entries(pictures)
+        yield entries
+    marked = _without_photos(search, list(filter(is_marked_as_a_mask, entries)))
+    if marked:
+        yield marked
+    suffixed = _without_photos(search, [entry for entry in entries if _ends_as_a_mask(entry.name)])
+    if suffixed not in ([], marked):
+        yield suffixed
+    if flat := _masks_by_content(search, entries):
+        yield flat
+
+
+def _by_form(entries: list[Entry]) -> list[tuple[list[File], list[Entry]]]:
+    by_path = {entry.file.path: entry for entry in entries}
+    groups = group_by_form([entry.file for entry in entries]).values()
+    return [(files, [by_path[file.path] for file in files]) for files in groups]
+
+
+def _without_photos(search: Search, entries: list[Entry]) -> list[Entry]:
+    """Photos may be called `face_mask_1.jpg`, or lie in `segmentation_project/`."""
+    photos = {
+        file.path
+        for files, _ in _by_form(entries)
+        if search.content_of(files) == IMAGE
+        for file in files
+    }
+    return [entry for entry in entries if entry.file.path not in photos]
+
+
+def is_marked_as_a_mask(entry: Entry) -> bool:
+    """By its folder or, where that says nothing, by its name."""
+    role = role_of(entry.folders)
+    return role == MASK if role else _ends_as_a_mask(entry.name)
+
+
+def _ends_as_a_mask(name: str) -> bool:
+    """As `a_mask` and `a_mask_2` do, and `mask_2` does not."""
+    words = words_of(re.sub(r"[-_ (]*\d+\)?$", "", name))
+    return len(words) > 1 and role_of_word(words[-1]) == MASK
+
+
+def _masks_by_content(search: Search, entries: list[Entry]) -> list[Entry]:
+    """The groups of files that look like masks, and whose names fit the others' by one rule."""
+    groups = [group for files, group in _by_form(entries) if are_other_masks(search, files)]
+    masks = [entry for group in groups for entry in group]
+    images = _images(search, masks, None)
+    if not masks or all(matches := match(masks, images)):
+        return masks
+    if len(groups) > _MOST_GROUPS:
+        return masks if any(matches) else []
+    kept: list[Entry] = []
+    kinds = set()
+    for group in sorted(groups, key=len, reverse=True):
+        before, own = spread(kept, 20), spread(group, 20)
+        matches = match([*before, *own], images)
+        fits = any(matches[len(before) :]) and 2 * sum(map(bool, matches[: len(before)])) >= len(
+            before
+        )
+        # If `train/a/*_b.png` are masks, so are `val/a/*_b.png`, even with no images.
+        kind = plain_folders(group[0].folders), re.sub(r"\d+", "", group[0].name)
+        if fits or kind in kinds:
+            kept += group
+            kinds.add(kind)
+    return kept
+
+
+def are_other_masks(search: Search, files: Sequence[File]) -> bool:
+    """Whether files of one form, whose names do not say so, hold someone's labels."""
+    names = [*search.entry(files[0]).folders, files[0].stem]
+    return not is_derived(names) and search.content_of(files) == MASK
+
+
+def _images(search: Search, masks: Sequence[Entry], preset: Preset | None) -> list[Entry]:
+    taken = {mask.file.path for mask in masks}
+    files = [file for file in search.pictures if file.path not in taken]
+    if search.images and not search.images.is_plain:
+        return search.images.pattern.entries(files)
+    if preset and (known := _entries(search, preset.images, files)):
+        return known
+    entries = (
+        search.images.pattern.entries(files) if search.images else list(map(search.entry, files))
     )
-    if images == masks and masks:  # one folder, in which a suffix marks the masks
-        mask_entries = list(filter(looks_like_a_mask, entries_below(masks, files)))
-    if not mask_entries:
-        return None
-    taken = {entry.path for entry in mask_entries}
-    image_entries = entries_below(images, files, False) if images else entries
-    image_entries = [
-        entry for entry in image_entries if entry.path not in taken and not looks_like_a_mask(entry)
-    ]
 
-    own = [path for path in files if root in path.parents]
-    marks = {path.name.lower() for path in (*own, *folders) if root in path.parents}
-    kind = next((tool for mark, tool in _TOOLS.items() if mark in marks), kind)
-    layout = Layout(kind, root)
-    try:
-        layout.classes = find_class_file(own)
-    except InputError:
-        if options.classes is None:  # else the option takes its place
-            raise
-    lists = [
-        path
-        for path in own
-        if path.suffix.lower() == ".txt"
-        and (
-            path.parent == root / VOC_LISTS
-            or (path.parent in (root, root / "splits") and path.stem.lower() in SPLIT_WORDS)
+    def is_no_image(entry: Entry) -> bool:
+        is_other_mask = search.masks and is_marked_as_a_mask(entry)
+        return bool(
+            is_other_mask or (is_derived(entry.folders) and role_of(entry.folders) != IMAGE)
         )
+
+    return _without_other_masks(
+        search, [each for each in entries if not is_no_image(each)] or entries, masks
+    )
+
+
+def _without_other_masks(
+    search: Search, entries: list[Entry], masks: Sequence[Entry]
+) -> list[Entry]:
+    """Scans and drawings look like masks too, so such images stay where they are needed."""
+    groups = _by_form(entries)
+    photos = [
+        entry for files, group in groups if search.content_of(files) != MASK for entry in group
     ]
-    _pair_up(layout, [*mask_entries, *image_entries], lists)
-    return layout
-
-
-def entries_below(root: Path, files: Iterable[Path], is_mask: bool | None = None) -> list[Entry]:
-    entries = [
-        _entry(path, path.relative_to(root).parts[:-1], path.stem)
-        for path in files
-        if path.suffix.lower() in IMAGE_SUFFIXES and root in path.parents
+    if len(photos) == len(entries) or 2 * len(photos) < len({mask.name for mask in masks}):
+        return entries
+    folders, kept = {mask.file.folders for mask in masks}, {entry.file.path for entry in photos}
+    likely = [
+        entry
+        for entry in entries
+        if entry.file.path in kept
+        or entry.file.folders in folders
+        or role_of(entry.file.folders) == IMAGE
     ]
-    if is_mask is None and not any(entry.is_mask for entry in entries):
-        return [entry._replace(is_mask=None) for entry in entries]  # `images/` may hold both
-    return entries if is_mask is None else [entry._replace(is_mask=is_mask) for entry in entries]
+    return max(photos, likely, key=lambda images: sum(map(bool, match(masks, images))))
 
 
-def _entry(path: Path, folders: Sequence[str], stem: str) -> Entry:
-    split, role, kept = None, None, []
-    for part in folders:
-        if match := _FOLDERS[0].fullmatch(part) or _FOLDERS[1].fullmatch(part):
-            split = SPLIT_WORDS[match["split"].lower()] if match["split"] else split
-            role = bool(match["mask"]) if match["mask"] or match["image"] else role
-        else:
-            kept.append(part)
-    return Entry(path, split, _name("/".join([*kept, stem])), role)
+def _without_unused(
+    layout: Layout, search: Search, preset: Preset, masks: list[Entry]
+) -> list[Entry]:
+    unused = re.compile(preset.unused)
+    layout.roles |= {file.path: UNUSED for file in search.files if unused.search(file.relative)}
+    if preset.classes and not any(file.path.name in CVAT_FILES for file in search.files):
+        layout.roles |= {mask.file.path: UNUSED for mask in masks if mask.split == "test"}
+        return [mask for mask in masks if mask.split != "test"]  # the benchmark's are blank
+    return masks
 
 
-def looks_like_a_mask(entry: Entry) -> bool:
-    suffixed = _MASK_SUFFIX.search(entry.name)
-    # Beside the images, `_L` is as likely to be a stereo pair's left picture.
-    return bool(suffixed and suffixed[0] != "_L") if entry.is_mask is None else entry.is_mask
-
-
-def _pair_up(layout: Layout, entries: Sequence[Entry], lists: Sequence[Path]) -> None:
-    """Fill the layout's splits: from its lists if it has any, else from its folders' names."""
-    masks = [entry for entry in entries if looks_like_a_mask(entry)]
-    images = [entry for entry in entries if not looks_like_a_mask(entry)]
-    found = _matches(masks, images)
-    if left := sorted({each.path for each in images} - {pair.image for pair in _pairs(found)}):
-        layout.notes.append(f"{len(left)} images have no mask and are left out, such as {left[0]}")
-
-    named = {SPLIT_WORDS.get(path.stem.lower(), path.stem): path for path in lists}
-    if named.keys() & {"train", "val", "test"}:
-        _split_by_lists(layout, found, named)
-    else:
-        for mask, outcome in found.items():
-            layout.add(mask.split or "train", outcome)
-
-
-def _split_by_lists(layout: Layout, found: dict[Entry, Pair | str], lists: dict[str, Path]) -> None:
-    by_name: dict[tuple[str | None, str], Pair | str] = {}
-    for mask, outcome in found.items():
-        for name in {mask.name, outcome.name if isinstance(outcome, Pair) else mask.name}:
-            by_name[mask.split, name] = by_name[None, name] = outcome
-    for split, path in lists.items():
-        layout.splits[split] = []
-        for line in dict.fromkeys(read_lines(path)):
-            # An entry may be a path, and be followed by its mask's.
-            *folders, stem = (
-                _name(_SECOND_COLUMN.sub("", line)).removeprefix("./").strip("/").split("/")
-            )
-            entry = _entry(path, folders, stem)
-            keys = ((entry.split or split, entry.name), (None, entry.name))
-            absent = (
-                f"{path} has {line[:80]!r}, but there is no mask of that name; "
-                "add the mask or remove the entry"
-            )
-            layout.add(split, next((by_name[key] for key in keys if key in by_name), absent))
-    held = [layout.splits.get(split, []) for split in ("val", "test")]
-    taken = {
-        pair for pairs in (layout.splits.values() if "train" in lists else held) for pair in pairs
+def _kind(search: Search, preset: Preset | None) -> str:
+    if preset and preset.classes:
+        return preset.kind
+    names = {
+        name for file in search.files for name in (*file.folders[-1:], file.stem + file.suffix)
     }
-    rest = [each for each in found.values() if each not in taken]
-    if "train" not in lists:
-        for outcome in rest:
-            layout.add("train", outcome)
-    elif rest:
-        layout.notes.append(f"{len(rest)} masks are in no list, and are left out")
-
-
-def _pairs(found: dict[Entry, Pair | str]) -> list[Pair]:
-    return [each for each in found.values() if isinstance(each, Pair)]
-
-
-def _matches(masks: Sequence[Entry], images: Sequence[Entry]) -> dict[Entry, Pair | str]:
-    """Each mask's pair, or why it has none. A mask takes its image's split if it has none."""
-    by_name = defaultdict(list)
-    for image in images:
-        by_name["exact", image.name].append(image)
-        by_name["loose", _loose(image.name)].append(image)
-    found: dict[Entry, Pair | str] = {}
-    owners: dict[Path, Path] = {}
-    for mask in masks:
-        bare = _MASK_SUFFIX.sub("", mask.name)
-        options = (
-            [
-                each
-                for each in by_name.get(key, [])
-                if mask.split in (each.split, None) or not each.split
-            ]
-            for key in (("exact", mask.name), ("exact", bare), ("loose", _loose(bare)))
-        )
-        fitting = next(filter(None, options), [])
-        if not fitting:
-            found[mask] = missing_image(mask.path)
-            continue
-        image, mask = fitting[0], mask._replace(split=mask.split or fitting[0].split)
-        rivals = [each.path for each in fitting[:2]]
-        if owners.setdefault(image.path, mask.path) != mask.path:
-            rivals = [owners[image.path], mask.path]
-        found[mask] = Pair(image.name, image.path, mask.path)
-        if len(rivals) > 1:
-            found[mask] = (
-                f"{rivals[0]} and {rivals[1]} share a name; keep one of them, or name the right "
-                "folders with --images and --masks"
-            )
-    return found
-
-
-def _name(text: str) -> str:
-    """As any system spells it, and less the image extension that a mask or a list may keep."""
-    text = unicodedata.normalize("NFC", text).replace("\\", "/")
-    suffix = PurePosixPath(text).suffix
-    return text.removesuffix(suffix) if suffix.lower() in IMAGE_SUFFIXES else text
-
-
-def _loose(name: str) -> str:
-    """So that `image_01` meets `mask_01`."""
-    folder, _, stem = name.rpartition("/")
-    return f"{folder}/{_ROLE_WORDS.sub('', stem)}".casefold()
+    kind = preset.kind if preset else "image and mask files"
+    return next((tool for mark, tool in _TOOLS.items() if mark in names), kind)

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fcnkit.core.errors import InputError
+from fcnkit.data.near_duplicates import find_leaks
 from fcnkit.data.split import Split
-from fcnkit.data.warnings import find_leaks
 
 MAX_IMAGES = 500
 IMAGES_A_RARE_CLASS = 5
@@ -18,11 +17,6 @@ log = logging.getLogger("fcnkit")
 
 def validation_sample(validation: Split, training: Split) -> Split:
     """An even sample that misses no class, of the pictures that distillation will not see."""
-    if shared := set(training.pairs) & set(validation.pairs):
-        raise InputError(
-            f"{min(pair.image for pair in shared)} is in both train and val, which would hide "
-            "the drop; take it out of one list"
-        )
     seen = find_leaks(validation.samples, training.samples)
     if 2 * len(seen) > len(validation):  # as with a fixed camera, where nothing better is left
         log.warning("most of val looks like train, so expect a larger drop on other scenes")
