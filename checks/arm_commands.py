@@ -27,12 +27,13 @@ def fcnkit(*arguments: object) -> None:
 
 def check_predict() -> None:
     """Each kind of file, through its own decoder, must give the mask that PyTorch gave."""
-    probes = ModelFile.load(FP32).probes
-    image, expected = probes.images[0], probes.answer.masks[0]
+    model = ModelFile.load(FP32)
+    image, expected = model.probes.images[0], model.probes.answer.masks[0]
     Path("images").mkdir()
     Image.fromarray(image).save("images/png.png")
     Image.fromarray(image).save("images/lzw.tif", compression="tiff_lzw")
-    planes = np.moveaxis(image, 2, 0) * np.uint16(257)  # as GDAL writes bands
+    levels = np.interp(image, (0, 255), model.spec.value_range).round().astype(np.uint16)
+    planes = np.moveaxis(levels, 2, 0)  # as GDAL writes bands
     tifffile.imwrite("images/bands.tif", planes, photometric="minisblack", planarconfig="separate")
     Image.fromarray(image).save("images/jpeg.jpg")
     fcnkit("predict", FP32, "images", "-o", "masks", "--overlay")

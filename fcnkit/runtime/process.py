@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 _fork_handlers = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
@@ -62,14 +62,10 @@ class _DaemonCalls:
 _daemon_calls = _DaemonCalls()
 
 
-@contextmanager
-def native_call() -> Iterator[None]:
+def native_call() -> AbstractContextManager[None]:
     """Put this around any call into C++ that releases the GIL."""
-    if threading.current_thread().daemon:
-        with _daemon_calls.one():
-            yield
-    else:  # Python itself waits for other threads
-        yield
+    is_daemon = threading.current_thread().daemon  # Python itself waits for the other threads
+    return _daemon_calls.one() if is_daemon else nullcontext()
 
 
 def _before_fork() -> None:
