@@ -24,7 +24,7 @@ from fcnkit.models import Architecture
 from fcnkit.runtime.engines.base import Engine, EngineOptions, SizeRange
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.engine import GpuEngine, mask_shapes
-from fcnkit.runtime.engines.gpu.graph import gpu_graph
+from fcnkit.runtime.engines.gpu.onnx_graph import gpu_graph
 from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.graph.edit import assemble
 from fcnkit.runtime.model_file import ModelFile

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from fcnkit import InputError, ModelError
 from fcnkit.core.voc import VOC_CLASSES
-from fcnkit.importers.checkpoints import open_checkpoint
+from fcnkit.importers.known_checkpoints import open_checkpoint
 from fcnkit.importers.metadata import read_metadata
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.source import open_source

@@ -39,7 +39,7 @@ def test_contract(engine, check):
 def test_gpu_contract(engine, check, monkeypatch):
     if engine.name == "simulated":
         monkeypatch.setattr("fcnkit.workflows.engine_checks.SOAK_FRAMES", 300)
-        monkeypatch.setattr("fcnkit.runtime.engines.gpu.launcher.IDLE_FRAMES_BEFORE_EVICTION", 8)
+        monkeypatch.setattr("fcnkit.runtime.engines.gpu.cuda_graphs.IDLE_FRAMES_BEFORE_EVICTION", 8)
     check(engine)
 
 

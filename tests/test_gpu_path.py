@@ -9,9 +9,9 @@ from checks.simulated_gpu.driver import OUT_OF_MEMORY
 from checks.simulated_gpu.network import SimulatedEngine
 from fcnkit import CheckFailedError, InputError, Segmenter, SetupError
 from fcnkit.measure.verification import compare
-from fcnkit.runtime import resizing
+from fcnkit.runtime import resize_or_tile
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
-from fcnkit.runtime.engines.gpu import launcher
+from fcnkit.runtime.engines.gpu import cuda_graphs
 from fcnkit.runtime.engines.gpu.device import Gpu, Stream
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import expect_right
@@ -41,8 +41,8 @@ class InterfaceOnly:
 def test_a_steady_frame_is_one_launch_and_no_allocation(
     engine, simulated_cuda, max_side, monkeypatch
 ):
-    monkeypatch.delattr(resizing, "resize_image")  # nothing is resized on the host
-    monkeypatch.delattr(resizing, "enlarge_mask")
+    monkeypatch.delattr(resize_or_tile, "resize_image")  # nothing is resized on the host
+    monkeypatch.delattr(resize_or_tile, "enlarge_mask")
     segment, frame = Segmenter(engine, max_side=max_side), noise((50, 70), 0)
     for round_number in range(10):
         simulated_cuda.reset()
@@ -56,11 +56,11 @@ def test_graphs_are_bounded_do_not_thrash_and_follow_a_new_size(engine, simulate
     segment = Segmenter(engine)
     for rows in list(range(1, 8)) * 10:
         segment(noise((32 * rows, 32), 0))
-    assert simulated_cuda.calls["cuGraphInstantiateWithFlags"] == launcher.MAX_GRAPHS
-    for _ in range(launcher.IDLE_FRAMES_BEFORE_EVICTION + 1):
+    assert simulated_cuda.calls["cuGraphInstantiateWithFlags"] == cuda_graphs.MAX_GRAPHS
+    for _ in range(cuda_graphs.IDLE_FRAMES_BEFORE_EVICTION + 1):
         segment(noise((32, 64), 0))
     shapes = [each.output.shape for each in engine.pipeline.launcher.graphs]
-    assert (len(shapes), shapes[-1]) == (launcher.MAX_GRAPHS, (1, 32, 64))
+    assert (len(shapes), shapes[-1]) == (cuda_graphs.MAX_GRAPHS, (1, 32, 64))
 
 
 def test_close_frees_everything_while_results_live(open_simulated, tiny, simulated_cuda):

@@ -18,7 +18,7 @@ from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import ImportOptions, export
-from fcnkit.importers.checkpoints import open_checkpoint
+from fcnkit.importers.known_checkpoints import open_checkpoint
 from fcnkit.measure.verification import CASES
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores

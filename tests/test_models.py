@@ -16,7 +16,7 @@ from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
-from fcnkit.runtime.engines.gpu.graph import fusable_stride, gpu_graph
+from fcnkit.runtime.engines.gpu.onnx_graph import fusable_stride, gpu_graph
 from fcnkit.runtime.engines.tensorrt.build import build_engine, fingerprint
 from fcnkit.runtime.engines.tensorrt.library import find_tensorrt
 from fcnkit.runtime.engines.tensorrt.profile import Profile

@@ -19,8 +19,8 @@ from checks.simulated_gpu.network import SimulatedExecutor, cpu_session
 from fcnkit import CheckFailedError, InputError, ModelError, Segmenter
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.gpu.device import Gpu
-from fcnkit.runtime.engines.gpu.graph import gpu_graph
 from fcnkit.runtime.engines.gpu.kernels import Kernels
+from fcnkit.runtime.engines.gpu.onnx_graph import gpu_graph
 from fcnkit.runtime.engines.tensorrt import cache, library
 from fcnkit.runtime.engines.tensorrt import engine as trt_engine
 from fcnkit.runtime.engines.tensorrt.build import build_engine, fingerprint

@@ -11,7 +11,7 @@ from checks.simulated_gpu import stubs
 from checks.simulated_gpu.libraries import Libraries, load_stubs_for
 from checks.simulated_gpu.network import SimulatedExecutor, cpu_session
 from fcnkit.runtime.engines import cuda
-from fcnkit.runtime.engines.gpu.graph import COARSE_SCORES, gpu_graph
+from fcnkit.runtime.engines.gpu.onnx_graph import COARSE_SCORES, gpu_graph
 from fcnkit.workflows.tiny_model import tiny_model
 
 

@@ -14,7 +14,7 @@ from fcnkit import Segmenter, SetupError
 from fcnkit.runtime.engines import cuda
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
-from fcnkit.runtime.engines.gpu import launcher
+from fcnkit.runtime.engines.gpu import cuda_graphs
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import CHECKS, frames_on_the_gpu
 from fcnkit.workflows.tiny_model import noise
@@ -91,7 +91,7 @@ def test_a_steady_frame(gpu, model, precision, tmp_path, monkeypatch, caplog):
 
 @pytest.mark.parametrize("name", ["unet", "deeplabv3"])
 def test_memory_stays_flat_without_a_cuda_graph(gpu, name, monkeypatch):
-    monkeypatch.setattr(launcher, "FRAMES_BEFORE_CAPTURE", math.inf)
+    monkeypatch.setattr(cuda_graphs, "FRAMES_BEFORE_CAPTURE", math.inf)
     with opened(gpu, named(name), "fp16") as segment:
 
         def memory_after(count):

@@ -7,7 +7,7 @@ import numpy as np
 
 from checks.simulated_gpu import stubs
 from fcnkit.runtime.engines.gpu.engine import GpuEngine
-from fcnkit.runtime.engines.gpu.graph import fusable_stride, gpu_graph
+from fcnkit.runtime.engines.gpu.onnx_graph import fusable_stride, gpu_graph
 from fcnkit.runtime.ort import open_session, session_options
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from fcnkit.core.errors import InputError
-from fcnkit.importers.state_dict import (
+from fcnkit.importers.unwrap import (
     Tensors,
     state_dict_in,
     without_prefixes,

@@ -17,7 +17,7 @@ from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.sizes import GRID, Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.importers.builder import build_module
-from fcnkit.importers.checkpoints import open_checkpoint
+from fcnkit.importers.known_checkpoints import open_checkpoint
 from fcnkit.importers.metadata import read_metadata
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import (

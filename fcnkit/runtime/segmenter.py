@@ -22,7 +22,7 @@ from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, EngineOptio
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.arrays import is_on_gpu
 from fcnkit.runtime.frame_reader import LatestFrames
-from fcnkit.runtime.resizing import Fitter
+from fcnkit.runtime.resize_or_tile import Fitter
 from fcnkit.runtime.segmentation import Segmentation
 
 WARM_UP_FRAMES = 4  # enough for a GPU engine to capture its graph

@@ -7,7 +7,7 @@ from pathlib import Path
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.labels.class_list import plain_name
-from fcnkit.importers.checkpoints import open_checkpoint
+from fcnkit.importers.known_checkpoints import open_checkpoint
 from fcnkit.models import Architecture, Checkpoint, TrainableNetwork
 from fcnkit.models.catalogue import check_backbone, new_network
 

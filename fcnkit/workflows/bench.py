@@ -161,7 +161,7 @@ def _checkpoint_beside(path: Path) -> Path | None:
     if not candidate.is_file():
         return None
     try:
-        from fcnkit.importers.checkpoints import open_checkpoint
+        from fcnkit.importers.known_checkpoints import open_checkpoint
         from fcnkit.models.weights import weights_hash
 
         if (

@@ -19,7 +19,7 @@ def inspect(path: Path) -> dict[str, Any]:
 
 
 def _checkpoint_facts(path: Path) -> dict[str, Any]:
-    from fcnkit.importers.checkpoints import open_checkpoint
+    from fcnkit.importers.known_checkpoints import open_checkpoint
     from fcnkit.models.weights import weights_hash
 
     checkpoint = open_checkpoint(path)

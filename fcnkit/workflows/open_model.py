@@ -14,7 +14,7 @@ from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import Engine, EngineFile, EngineOptions
 from fcnkit.runtime.engines.choose import engine_of_file, open_engine
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.resizing import tiles_by_default
+from fcnkit.runtime.resize_or_tile import tiles_by_default
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -30,7 +30,7 @@ def read_exported(path: Path) -> ModelFile | EngineFile:
 def read_spec(path: Path) -> ModelSpec:
     if not is_checkpoint(path):
         return read_exported(path).spec
-    from fcnkit.importers.checkpoints import open_checkpoint
+    from fcnkit.importers.known_checkpoints import open_checkpoint
 
     return open_checkpoint(path).spec
 
@@ -56,7 +56,7 @@ def open_model(
             f"{path} is a checkpoint, which runs only on PyTorch and in fp32; run "
             f"`fcnkit export {path}` and give the .onnx"
         )
-    from fcnkit.importers.checkpoints import open_checkpoint
+    from fcnkit.importers.known_checkpoints import open_checkpoint
     from fcnkit.models.engine import TorchEngine, best_device
 
     checkpoint = open_checkpoint(path)

@@ -14,7 +14,7 @@ from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.gpu.device import Gpu, Stream
 from fcnkit.runtime.engines.gpu.engine import GpuEngine, open_with_best_head
 from fcnkit.runtime.engines.gpu.executor import Addresses
-from fcnkit.runtime.engines.gpu.graph import gpu_graph
+from fcnkit.runtime.engines.gpu.onnx_graph import gpu_graph
 from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.graph.edit import sides
 from fcnkit.runtime.model_file import ModelFile

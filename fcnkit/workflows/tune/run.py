@@ -17,7 +17,7 @@ from fcnkit.core.errors import InputError
 from fcnkit.core.files import check_output
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
 from fcnkit.export.pipeline import default_output
-from fcnkit.importers.checkpoints import open_checkpoint
+from fcnkit.importers.known_checkpoints import open_checkpoint
 from fcnkit.report.plots import Point, figures, plot_trade_off
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.train.examples import TrainingSet

@@ -14,11 +14,11 @@ from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import Colour
 from fcnkit.runtime.engines.base import Engine, Run
 from fcnkit.runtime.engines.gpu.arrays import DeviceFrame
+from fcnkit.runtime.engines.gpu.cuda_graphs import Shapes
 from fcnkit.runtime.engines.gpu.device import Gpu, Stream
 from fcnkit.runtime.engines.gpu.executor import Executor, ExecutorFactory, FusedHead, Tensor
-from fcnkit.runtime.engines.gpu.graph import fusable_stride
 from fcnkit.runtime.engines.gpu.kernels import KernelError, Kernels
-from fcnkit.runtime.engines.gpu.launcher import Shapes
+from fcnkit.runtime.engines.gpu.onnx_graph import fusable_stride
 from fcnkit.runtime.engines.gpu.pipeline import Pipeline
 from fcnkit.runtime.engines.gpu.slots import GpuRun, Job
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fcnkit.runtime.engines.gpu.device import Buffer, Stream
-from fcnkit.runtime.engines.gpu.graph import COARSE_SCORES
 from fcnkit.runtime.engines.gpu.kernels import Kernels
+from fcnkit.runtime.engines.gpu.onnx_graph import COARSE_SCORES
 
 
 class Tensor(NamedTuple):

@@ -5,10 +5,10 @@ import threading
 
 from fcnkit.core.voc import Colour
 from fcnkit.runtime.engines.gpu.arrays import ArrayPool, DeviceFrame
+from fcnkit.runtime.engines.gpu.cuda_graphs import Launcher
 from fcnkit.runtime.engines.gpu.device import Gpu, Stream
 from fcnkit.runtime.engines.gpu.executor import ExecutorFactory
 from fcnkit.runtime.engines.gpu.kernels import Kernels
-from fcnkit.runtime.engines.gpu.launcher import Launcher
 from fcnkit.runtime.engines.gpu.slots import Job, Slot, Slots
 from fcnkit.runtime.process import never_free_after_fork
 

@@ -21,8 +21,8 @@ from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOID
 from fcnkit.runtime.engines.base import Run
 from fcnkit.runtime.engines.gpu.arrays import ArrayPool, DeviceArray
+from fcnkit.runtime.engines.gpu.cuda_graphs import Shapes
 from fcnkit.runtime.engines.gpu.device import Buffer, Event, Gpu
-from fcnkit.runtime.engines.gpu.launcher import Shapes
 from fcnkit.runtime.enlarge import enlarge_planes
 
 SLOT_COUNT = 8  # a slot takes memory only once it is used

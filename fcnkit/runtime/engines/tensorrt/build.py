@@ -14,7 +14,7 @@ from onnx import ModelProto, shape_inference
 from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.gpu.device import Gpu
-from fcnkit.runtime.engines.gpu.graph import gpu_graph
+from fcnkit.runtime.engines.gpu.onnx_graph import gpu_graph
 from fcnkit.runtime.engines.tensorrt.cache import read_entry, write_entry
 from fcnkit.runtime.engines.tensorrt.files import ANY_RTX_GPU, BuiltEngine, Fingerprint
 from fcnkit.runtime.engines.tensorrt.library import TensorRT

@@ -15,8 +15,8 @@ from fcnkit.runtime.engines.base import ANY_SIZE, Built, EngineOptions
 from fcnkit.runtime.engines.gpu.device import Gpu, Memory, Stream
 from fcnkit.runtime.engines.gpu.engine import GpuEngine, open_with_best_head
 from fcnkit.runtime.engines.gpu.executor import Addresses, Tensor
-from fcnkit.runtime.engines.gpu.graph import fusable_stride
 from fcnkit.runtime.engines.gpu.kernels import KernelError
+from fcnkit.runtime.engines.gpu.onnx_graph import fusable_stride
 from fcnkit.runtime.engines.tensorrt.build import (
     build_engine,
     fingerprint,

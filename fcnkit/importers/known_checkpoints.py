@@ -17,7 +17,7 @@ from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.importers.metadata import Metadata, read_metadata
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import OutputForm
-from fcnkit.importers.state_dict import (
+from fcnkit.importers.unwrap import (
     Tensors,
     state_dict_in,
     without_prefixes,

@@ -10,7 +10,7 @@ import numpy as np
 from fcnkit.core.errors import FcnkitError
 from fcnkit.runtime.engines.gpu.device import CAPTURE_LOCK, Buffer, Memory, Resource, Stream
 from fcnkit.runtime.engines.gpu.executor import Executor, ExecutorFactory, Tensor
-from fcnkit.runtime.engines.gpu.graph import CHANNEL_ORDER
+from fcnkit.runtime.engines.gpu.onnx_graph import CHANNEL_ORDER
 
 MAX_GRAPHS = 4
 FRAMES_BEFORE_CAPTURE = 3  # preparing a graph costs as much as hundreds of frames
