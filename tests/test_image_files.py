@@ -16,6 +16,7 @@ from fcnkit import FcnkitError, InputError, Segmenter
 from fcnkit.core import image_files
 from fcnkit.core.files import find_files
 from fcnkit.core.image_files import read_header, read_image, read_levels
+from fcnkit.data.finding import photographs
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import edited, fcnkit, real_data
 
@@ -163,6 +164,8 @@ def test_a_broken_link_is_named(tiny, tmp_path, target):
     link.symlink_to(target)
     Image.fromarray(IMAGE).save(tmp_path / "data/a.png")
     assert "day2 is a broken link" in fcnkit("check", link.parent, status=2).err
+    with pytest.raises(InputError, match="broken link"):
+        photographs(link.parent)  # as for calibration
     done = fcnkit("predict", tiny, link.parent, "-o", out, "--json", status=1).json
     assert (len(done["results"]), done["failed"][0]["input"]) == (1, str(link))
     assert "broken link" in done["failed"][0]["error"]
@@ -170,6 +173,6 @@ def test_a_broken_link_is_named(tiny, tmp_path, target):
         ["check", link],
         ["predict", tiny, link, "-o", out],
         ["predict", link, link.parent, "-o", out],
-        ["predict", tiny, link.parent, "-o", link],
     ):
         assert "day2" in fcnkit(*arguments, status=2).err
+    assert "broken link" in fcnkit("predict", tiny, out, "-o", link, status=2).err

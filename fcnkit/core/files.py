@@ -160,7 +160,9 @@ def check_output(path: Path, suffixes: tuple[str, ...], *inputs: Path) -> None:
         raise InputError(f"the output {path} is a folder; give a file name")
     if path.suffix.lower() not in suffixes:
         raise InputError(f"the output is {path}; its name must end in {' or '.join(suffixes)}")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.exists():
+        raise missing_file(folder)
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise _unwritable(path, f"{folder} is not a writable folder")
 

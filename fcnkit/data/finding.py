@@ -1,11 +1,13 @@
 """Finding a data set's pairs, splits and classes, so that each of its files has one role."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from fcnkit.core.errors import InputError
-from fcnkit.data.files.inventory import group_by_form, shared_folders
+from fcnkit.core.files import missing_file
+from fcnkit.data.files.inventory import File, group_by_form, shared_folders
 from fcnkit.data.files.names import split_of
 from fcnkit.data.labels.drawing import Drawing
 from fcnkit.data.layouts.base import EVERY_SPLIT, Layout, Search
@@ -60,6 +62,7 @@ def _readings(search: Search) -> list[Layout]:
         # Annotations whose images are not found are labels all the same.
         others = (layout for layout in layouts if not layout.pairs and layout.found)
         return usable + [layout for layout in others if not layout.found[0].labels.is_picture]
+    _refuse_broken_links(search.files)  # the masks may lie behind one
     if errors:
         raise errors[0]
     if layouts:
@@ -72,6 +75,12 @@ def _readings(search: Search) -> list[Layout]:
         f"({held}). Name the files with --images and --masks, as in --images 'a/{{id}}.jpg' "
         "--masks 'b/{id}.png'"
     )
+
+
+def _refuse_broken_links(files: Iterable[File]) -> None:
+    for file in files:
+        if not file.path.exists():
+            raise missing_file(file.path)
 
 
 def _better_top(search: Search, layout: Layout) -> tuple[str, ...] | None:
@@ -95,14 +104,18 @@ def _give_roles(layout: Layout) -> None:
 
 def photographs(folder: Path) -> list[Path]:
     """A folder's images, without masks; of a data set, those of `train`."""
+    layout = None
     with suppress(InputError):
-        if pairs := find_layout(DataOptions(folder)).splits.get("train"):
-            return [pair.image for pair in pairs]
+        layout = find_layout(DataOptions(folder))
+    if layout and (pairs := layout.splits.get("train")):
+        _refuse_broken_links(layout.files)
+        return [pair.image for pair in pairs]
     return unmarked_pictures(folder) if folder.is_dir() else []
 
 
 def unmarked_pictures(folder: Path) -> list[Path]:
     """Those whose folders and names do not say that they are masks."""
     search = Search.of(DataOptions(folder))
+    _refuse_broken_links(search.files)
     entries = (search.entry(file) for file in search.pictures if file.suffix != ".gif")
     return [entry.file.path for entry in entries if not is_marked_as_a_mask(entry)]
