@@ -11,8 +11,8 @@ from fcnkit.measure.verification import compare
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.fp16 import convert, ranges
 from fcnkit.runtime.fp16.convert import at_precision, rounded_like_a_gpu
-from fcnkit.runtime.graph import half, ranges
 from fcnkit.runtime.model_file import ModelFile
 from tests.helpers import change_constant, fcnkit, nodes, real_data
 
@@ -56,8 +56,8 @@ def test_what_half_precision_cannot_hold_stays_in_fp32(exported, factor, monkeyp
     assert kept == [1, 2]
     assert faults_on_a_gpu(guarded) == []
 
-    monkeypatch.setattr(half, "LARGEST", np.inf)
-    monkeypatch.setattr(half, "SMALLEST", 0)
+    monkeypatch.setattr(convert, "LARGEST", np.inf)
+    monkeypatch.setattr(convert, "SMALLEST", 0)
     with np.errstate(over="ignore"):
         assert faults_on_a_gpu(at_precision(model, "fp16")), "the control must fail"
 

@@ -82,6 +82,19 @@ def test_a_crop_of_a_device_frame_is_taken_and_odd_layouts_are_refused(engine, s
         segment(InterfaceOnly(simulated_cuda.adopt(frame.copy(), device=1)))
 
 
+def test_a_live_stream_copies_a_device_frame_before_the_source_reuses_it(engine, simulated_cuda):
+    frames, buffer = [noise((40, 50), seed) for seed in range(4)], noise((40, 50), 0)
+
+    def camera():
+        for frame in (*frames, None):
+            buffer[:] = 0 if frame is None else frame
+            if frame is not None:
+                yield InterfaceOnly(simulated_cuda.adopt(buffer))
+
+    results = list(Segmenter(engine).stream(camera(), drop_stale=True))
+    expect_right(engine, [frames[each.index] for each in results], results)
+
+
 def test_device_masks_come_from_a_pool_and_wait_for_their_readers(engine, simulated_cuda):
     segment, frames = Segmenter(engine), [noise((40, 50), seed) for seed in range(2)]
     expected, copies = [segment(frame).mask for frame in frames], []

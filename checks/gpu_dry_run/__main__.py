@@ -9,14 +9,17 @@ from checks.gpu_dry_run.models import export_models
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = CHECKOUT / ".gpu_cache"
-RELEASES = {"oldest": "onnxruntime-gpu==1.23.*", "newest": "onnxruntime-gpu"}
+RELEASES = {
+    "oldest": ["onnxruntime-gpu==1.23.*", "cuda-bindings==12.8.*"],
+    "newest": ["onnxruntime-gpu"],
+}
 
 
 def start(release: str, models: Path) -> subprocess.Popen[bytes]:
     """Each has a folder of its own, since the package overwrites `onnxruntime`."""
     packages = CACHE / release
     if not packages.exists():
-        install = ["install", "--quiet", "--no-deps", "--target", packages, RELEASES[release]]
+        install = ["install", "--quiet", "--no-deps", "--target", packages, *RELEASES[release]]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     tests = [Path(__file__).parent, "-q", "-p", "no:cacheprovider", *sys.argv[1:]]
     return subprocess.Popen(

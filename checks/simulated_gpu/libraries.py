@@ -185,6 +185,9 @@ class Libraries(Driver):
     cudaEventRecord, cudaStreamWaitEvent = Driver.cuEventRecord, Driver.cuStreamWaitEvent
     cublasCreate = cublasLtCreate = cudnnCreate = _new_object
 
+    def cublasDestroy(self):
+        self.cuCtxSynchronize()
+
     def cudaPointerGetAttributes(self, result, address):
         found = self.block_at(address)
         kind, device = (1 if found[0].pinned else 2, found[0].device) if found else (0, 0)

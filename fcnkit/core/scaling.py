@@ -18,26 +18,25 @@ class Scaling(NamedTuple):
     usual_side: int | None = None  # of the training images, before any shrinking
     longest_side: int | None = None  # likewise; None: no image is too large
     trained_side: int | None = None  # the longest as the network saw it
+    limit: int | None = None  # a max_side that is given when a model with a scale is run
 
     def with_max_side(self, max_side: int | None) -> "Scaling":
-        """Given when the model is run, it limits every image, and so settles their scale."""
-        if max_side is None:
-            return self
-        scale = "frame" if self.scale == "frame" else None
-        return self._replace(scale=scale, max_side=max_side, longest_side=None)
+        """Given when the model is run. With no stored scale, it settles how large images run."""
+        if max_side is None or self.scale:
+            return self._replace(limit=max_side)
+        return self._replace(max_side=max_side, longest_side=None)
 
     def run_size(self, size: Size, *, tiled: bool = False) -> Size:
         """`tiled`: the user asked for tiles, so a far larger image shows more ground."""
         if self.fixed_size:
             return Size(*self.fixed_size)
-        usual, side = self.usual_side, self.max_side
-        if usual and self.scale == "pixel":
-            return size.scaled(min(side or usual, usual), usual)
+        usual = self.usual_side
+        if usual and self.scale:
+            old = usual if self.scale == "pixel" else max(size)
+            return size.scaled(min(self.max_side or usual, usual), old).shrunk(self.limit)
         if usual and tiled and self._is_far_larger(size):
             return size.scaled(min(self.trained_side or usual, usual), usual)
-        if usual and self.scale == "frame":
-            return size.scaled(min(side or usual, usual), max(size))
-        return size.shrunk(side)
+        return size.shrunk(self.limit or self.max_side)
 
     def check(self, size: Size) -> None:
         """At full size a network misses a phone photo's objects; shrunk, an aerial scene's."""

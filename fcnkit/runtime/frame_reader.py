@@ -4,11 +4,12 @@ import atexit
 import copy
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from fcnkit.core.errors import InputError
+from fcnkit.runtime.engines.gpu.arrays import is_on_gpu
 from fcnkit.runtime.process import after_fork
 
 SECONDS_TO_STOP = 2  # a source that is stuck in a read cannot be interrupted
@@ -19,7 +20,8 @@ _readers: "weakref.WeakSet[LatestFrames]" = weakref.WeakSet()
 class LatestFrames(Iterator[tuple[int, Any]]):
     """Gives each frame with its number in the source. The last one is never dropped."""
 
-    def __init__(self, frames: Iterator[Any]) -> None:
+    def __init__(self, frames: Iterator[Any], copy_on_device: Callable[[Any], Any]) -> None:
+        self._copy_on_device = copy_on_device
         self._change = threading.Condition()
         self._frame: tuple[int, Any] | None = None
         self._end: BaseException | None = None
@@ -47,7 +49,7 @@ class LatestFrames(Iterator[tuple[int, Any]]):
     def _read(self, frames: Iterator[Any]) -> None:
         try:
             for index, frame in enumerate(frames):
-                own = _own_copy(frame)
+                own = self._copy_on_device(frame) if is_on_gpu(frame) else _own_copy(frame)
                 with self._change:
                     if self._end:
                         return

@@ -180,7 +180,7 @@ class Segmenter:
     def _newest(
         self, frames: Iterator[Any], channels: str | None
     ) -> Generator[Segmentation, None, None]:
-        with closing(LatestFrames(frames)) as reader:
+        with closing(LatestFrames(frames, self._engine.copy_on_device)) as reader:
             self._readers.add(reader)
             for index, frame in reader:
                 run, result = self._start(frame, channels, index, overlap=False)

@@ -46,7 +46,7 @@ def evaluate(
     warnings = score_warnings(dataset)
     notes = (note for note in dataset.notes if note not in warnings)
     log.info("%s", "\nnote: ".join([str(dataset), *notes]))
-    opened = open_model(model, engine, options, split.sizes, max_side)
+    opened = open_model(model, engine, options, split.sizes, max_side, tile)
     with opened, Segmenter(opened, max_side=max_side, tile=tile) as segment:
         if report:
             check_output(

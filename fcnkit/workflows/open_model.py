@@ -41,13 +41,14 @@ def open_model(
     options: EngineOptions,
     image_sizes: Iterable[Size] = (),
     max_side: int | None = None,
+    tile: int | None = None,
 ) -> Engine:
     """The engine has room for `image_sizes`, if the model cannot run such images in tiles."""
     if engine_of_file(path):
         return open_engine(path, engine, options)
     if not is_checkpoint(path):
         model = ModelFile.load(path)
-        if image_sizes and not tiles_by_default(model.spec):
+        if image_sizes and not (tile or tiles_by_default(model.spec)):
             sizes = run_sizes(image_sizes, model.spec.scaling.with_max_side(max_side))
             options = replace(options, run_sizes=sizes)
         return open_engine(model, engine, options)
@@ -73,8 +74,9 @@ def sizes_of(images: Iterable[Path]) -> Iterator[Size]:
 
 
 def run_sizes(image_sizes: Iterable[Size], scaling: Scaling) -> Iterator[Size]:
-    """As the engine gets them, less those that are too large for one run."""
-    for size in map(scaling.run_size, image_sizes):
+    """As the engine gets them, less those that will be refused."""
+    for size in image_sizes:
         with suppress(InputError):
-            check_run_size(1, size)
-            yield size
+            scaling.check(size)
+            check_run_size(1, scaling.run_size(size))
+            yield scaling.run_size(size)

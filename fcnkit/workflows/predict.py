@@ -50,7 +50,7 @@ def predict(
     videos = {str(path): outputs.pop(path)[0] for path in list(outputs) if is_video(path)}
     videos |= {source: recording_path(folder, number) for number, source in enumerate(live)}
     check_bands_apply(bands, outputs)
-    opened = open_model(model, engine, options, sizes_of(outputs), max_side)
+    opened = open_model(model, engine, options, sizes_of(outputs), max_side, tile)
     with opened, Segmenter(opened, max_side=max_side, tile=tile, bands=bands) as segment:
         done = Predictions(segment.engine)
         for image, result in _each_outcome(segment, list(outputs)):

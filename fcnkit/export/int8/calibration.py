@@ -51,7 +51,8 @@ def read_tiles(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
         if spec.fixed_size:
             yield pad(resize_image(image, Size(*spec.fixed_size))[None], spec.padding)
             continue
-        image = resize_image(image, spec.scaling.run_size(Size(*image.shape[:2])))
+        spec.scaling.check(size := Size(*image.shape[:2]))
+        image = resize_image(image, spec.scaling.run_size(size))
         rows = np.array_split(image, -(-image.shape[0] // TILE))
         tiles = [tile for row in rows for tile in np.array_split(row, -(-row.shape[1] // TILE), 1)]
         for tile in tiles[:: -(-len(tiles) // MAX_TILES)]:

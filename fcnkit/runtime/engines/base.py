@@ -235,6 +235,10 @@ class Engine(ABC):
             "or use the trt or cuda engine"
         )
 
+    def copy_on_device(self, frame: Any) -> Any:
+        """A finished copy of a GPU frame. An engine that will refuse the frame needs none."""
+        return frame
+
     def masks(self, images: Pixels) -> Pixels:
         """Run a batch of any length, in as many parts as the engine needs."""
         parts = [self.start(part).masks() for part in self._parts(images)]

@@ -90,11 +90,12 @@ class Launcher:
         if seen < FRAMES_BEFORE_CAPTURE:
             return False
         if len(self._plans) == MAX_GRAPHS:
-            oldest = next(iter(self._plans.values()))
-            if self._frame - oldest.last_used < IDLE_FRAMES_BEFORE_EVICTION:
+            last_used = next(iter(self._plans.values())).last_used
+            if self._frame - last_used < IDLE_FRAMES_BEFORE_EVICTION:
                 return False
             self._stream.wait()
-            self._plans.popitem(last=False)
+            with CAPTURE_LOCK:  # freeing cuBLAS synchronises the device
+                self._plans.popitem(last=False)
         del self._sightings[shapes]
         return True
 

@@ -23,7 +23,7 @@ NO_GPU_REMEDY = "or use the cpu engine"
 BLOCK = (32, 8)  # a kernel's threads: across, down
 
 # Synchronising a device is illegal while any of its streams captures, in any Segmenter.
-CAPTURE_LOCK = threading.Lock()
+CAPTURE_LOCK = threading.RLock()  # garbage collection may close an engine on the thread that has it
 
 
 def cuda_driver(extra: str) -> Any:

@@ -13,9 +13,9 @@ from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import Colour
 from fcnkit.runtime.engines.base import Engine, Run
-from fcnkit.runtime.engines.gpu.arrays import DeviceFrame
+from fcnkit.runtime.engines.gpu.arrays import DeviceArray, DeviceFrame
 from fcnkit.runtime.engines.gpu.cuda_graphs import Shapes
-from fcnkit.runtime.engines.gpu.device import Gpu, Stream
+from fcnkit.runtime.engines.gpu.device import Event, Gpu, Stream
 from fcnkit.runtime.engines.gpu.executor import Executor, ExecutorFactory, FusedHead, Tensor
 from fcnkit.runtime.engines.gpu.kernels import KernelError, Kernels
 from fcnkit.runtime.engines.gpu.onnx_graph import fusable_stride
@@ -115,6 +115,16 @@ class GpuEngine(Engine):
             pipeline.submit(slot, job, self._padding(bgr), frame=source, overlap=overlap)
             slot.uploaded.wait()  # the caller may now reuse its frame
             return GpuRun(slot, job, pipeline.pool)
+
+    def copy_on_device(self, frame: Any) -> DeviceArray:
+        """Its own library would copy it on this thread's stream, which we do not wait for."""
+        pool = self.pipeline.pool
+        with self.gpu.selected():
+            source = DeviceFrame.borrow(frame, pool.stream, Event(self.gpu))
+            (height, width), copy = source.size, pool.new_array((*source.size, 3))
+            pool.stream.pack_rows(copy.address, source.address, source.pitch, 3 * width, height)
+            pool.stream.wait()
+        return copy
 
     def close(self) -> None:
         super().close()

@@ -6,7 +6,7 @@ import threading
 from fcnkit.core.voc import Colour
 from fcnkit.runtime.engines.gpu.arrays import ArrayPool, DeviceFrame
 from fcnkit.runtime.engines.gpu.cuda_graphs import Launcher
-from fcnkit.runtime.engines.gpu.device import Gpu, Stream
+from fcnkit.runtime.engines.gpu.device import CAPTURE_LOCK, Gpu, Stream
 from fcnkit.runtime.engines.gpu.executor import ExecutorFactory
 from fcnkit.runtime.engines.gpu.kernels import Kernels
 from fcnkit.runtime.engines.gpu.slots import Job, Slot, Slots
@@ -83,4 +83,5 @@ class Pipeline:
         if hasattr(self, "launcher"):
             with self.compute.gpu.selected():  # or a library would free its state on device 0
                 self.compute.wait()  # that state must outlive the work that uses it
-                del self.launcher
+                with CAPTURE_LOCK:  # freeing cuBLAS synchronises the device
+                    del self.launcher
