@@ -7,6 +7,7 @@ from fcnkit.core.errors import CheckFailedError, FcnkitError, InputError, ModelE
 
 if TYPE_CHECKING:
     from fcnkit.core.spec import ModelSpec
+    from fcnkit.runtime.regions.region import Region
     from fcnkit.runtime.segmentation import Segmentation
     from fcnkit.runtime.segmenter import Segmenter
 
@@ -17,6 +18,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "ModelSpec",
+    "Region",
     "Segmentation",
     "Segmenter",
     "SetupError",
@@ -25,6 +27,7 @@ __all__ = [
 # Imported on first use, so that `fcnkit --help` loads neither NumPy nor onnx.
 _LAZY = {
     "ModelSpec": "core.spec",
+    "Region": "runtime.regions.region",
     "Segmentation": "runtime.segmentation",
     "Segmenter": "runtime.segmenter",
 }

@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -22,6 +23,8 @@ EXTRAS = ("confidence", "logits")
 INT8_TARGETS = ("cpu", "trt")
 # A stored spec may lack the other fields, for which the defaults are safe.
 _REQUIRED = ("classes", "mean", "std", "max_side", "precision", "raw")
+_BACKGROUND = re.compile("background|bg|bkg")
+_NOTHING = re.compile("unlabell?ed|void|none")  # a background only as the first class
 
 Bands = tuple[int, ...]  # three, counted from 1
 
@@ -147,6 +150,19 @@ class ModelSpec:
         mean = self.mean[::-1] if self.channels == "bgr" else self.mean
         red, green, blue = (min(max(round(255 * part), 0), 255) for part in mean)
         return red, green, blue
+
+    @property
+    def background(self) -> int | None:
+        """The class that is no object, by its name. In a street scene, every class is something."""
+        names = [name.strip("_ ").casefold() for name in self.classes]
+        named = (label for label, name in enumerate(names) if _BACKGROUND.fullmatch(name))
+        return next(named, 0 if _NOTHING.fullmatch(names[0]) else None)
+
+    @property
+    def foreground(self) -> list[int]:
+        """Every class but the background."""
+        background = self.background
+        return [label for label in range(len(self.classes)) if label != background]
 
     @property
     def extra_planes(self) -> int:

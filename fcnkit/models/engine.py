@@ -7,7 +7,7 @@ from fcnkit.core.errors import InputError
 from fcnkit.core.images import Pixels, own_rgb
 from fcnkit.core.spec import ModelSpec
 from fcnkit.models.reference import best_classes, full_size_scores
-from fcnkit.runtime.engines.base import Engine, FinishedRun, Run, check_finite
+from fcnkit.runtime.engines.base import SCORE_STEP, Engine, FinishedRun, Run, check_finite
 
 
 class TorchEngine(Engine):
@@ -25,7 +25,9 @@ class TorchEngine(Engine):
         rgb = own_rgb(images, bgr)
         scores = full_size_scores(self._module, self.spec, rgb)
         check_finite(scores.sum(dim=(2, 3)).cpu().numpy())
-        return FinishedRun(best_classes(scores), rgb)
+        sample = scores[..., ::SCORE_STEP, ::SCORE_STEP]
+        kept = sample.contiguous().cpu().numpy() if self.keeps_scores else None
+        return FinishedRun(best_classes(scores), rgb, scores=kept)
 
 
 def best_device(index: int = 0) -> torch.device:

@@ -25,16 +25,16 @@ class Fitter:
                 "that; drop max_side and tile (--max-side and --tile)"
             )
         self._scaling, self._tile = spec.scaling.with_max_side(max_side), tile
-        self._margin = MARGIN_WITH_POOLING if spec.margin is None else spec.margin
-        least = least_tile(self._margin)
+        self.margin = MARGIN_WITH_POOLING if spec.margin is None else spec.margin
+        least = least_tile(self.margin)
         if tile is not None and (not isinstance(tile, Integral) or tile < least or tile % GRID):
             raise InputError(
                 f"tile is {tile!r}; it must be a multiple of {GRID}, and at least {least} for this "
-                f"model's margin of {self._margin}"
+                f"model's margin of {self.margin}"
             )
 
     def is_tiled(self, size: Size) -> bool:
-        return bool(self._tile_for(self._run_size(size)))
+        return bool(self.tile_for(self.run_size(size)))
 
     def untiled_run_size(self, size: Size) -> Size:
         """For a frame on the GPU."""
@@ -43,7 +43,7 @@ class Fitter:
                 f"the GPU frame is {size.spelled_out()}, which must be tiled, and only host images "
                 "are; copy it to a NumPy array, or shrink it with max_side"
             )
-        return self._run_size(size)
+        return self.run_size(size)
 
     def start(self, pixels: Pixels, *, bgr: bool, overlap: bool, is_private: bool) -> Run:
         """`is_private` says that nobody else can change the RGB pixels, so they need no copy."""
@@ -53,8 +53,8 @@ class Fitter:
                 f"the image is {size.spelled_out()}, and {MAX_IMAGE_PIXELS:,} pixels is the most; "
                 "cut it up"
             )
-        run_size = self._run_size(size)
-        tile = self._tile_for(run_size)
+        run_size = self.run_size(size)
+        tile = self.tile_for(run_size)
         if not tile and run_size == size:
             return self._engine.start(pixels[None], bgr=bgr, overlap=overlap)
         if not tile and self._engine.resizes(size):
@@ -62,27 +62,27 @@ class Fitter:
         rgb = pixels if is_private else own_rgb(pixels, bgr)
         small = resize_image(rgb, run_size)
         if tile:
-            run = run_in_tiles(self._engine, small, tile, self._margin)
+            run = run_in_tiles(self._engine, small, tile, self.margin)
         else:
             run = self._engine.start(small[None], overlap=overlap)
         return run if small is rgb else _ResizedRun(run, rgb[None])
 
-    def _run_size(self, size: Size) -> Size:
+    def run_size(self, size: Size) -> Size:
         if not self._tile:
             self._scaling.check(size)
         return self._scaling.run_size(size, tiled=bool(self._tile))
 
-    def _tile_for(self, size: Size) -> Size | None:
+    def tile_for(self, size: Size) -> Size | None:
         """None if the image runs whole, or the engine must be left to refuse it."""
         spec, limits = self._engine.spec, self._engine.limits
         if spec.fixed_size or not (self._tile or tiles_by_default(spec)):
             return None
         side = self._tile or max(size.padded())
         if not self._tile and size.height * size.width > WHOLE_PIXELS:
-            side = max(TILE, 4 * self._margin)
+            side = max(TILE, 4 * self.margin)
         tile = Size(*(min(side, limit) for limit in (limits.max_size if limits else (side, side))))
         cut = [longest for length, longest in zip(size, tile, strict=True) if length > longest]
-        return tile if cut and min(cut) >= least_tile(self._margin) else None
+        return tile if cut and min(cut) >= least_tile(self.margin) else None
 
 
 def tiles_by_default(spec: ModelSpec) -> bool:
@@ -110,3 +110,6 @@ class _ResizedRun(Run):
 
     def extra(self) -> Floats:
         return enlarge_planes(self._small.extra(), self._size)
+
+    def scores(self) -> Floats | None:
+        return self._small.scores()

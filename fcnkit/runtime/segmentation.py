@@ -17,9 +17,11 @@ from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
 from fcnkit.runtime.engines.base import Run
+from fcnkit.runtime.uncertainty import doubt_of
 
 if TYPE_CHECKING:
     from fcnkit.runtime.engines.gpu.arrays import DeviceArray
+    from fcnkit.runtime.regions.region import Region
 
 _BAND_PIXELS = 1 << 15  # which stay in the cache
 MASK_KIND = "predicted mask"
@@ -30,9 +32,14 @@ class Segmentation:
     """What a Segmenter returns. Later frames, and closing the Segmenter, do not change it."""
 
     def __init__(
-        self, run: Run, spec: ModelSpec, index: int = 0, source: Path | None = None
+        self,
+        run: Run,
+        spec: ModelSpec,
+        index: int = 0,
+        source: Path | None = None,
+        gives_uncertainty: bool = False,
     ) -> None:
-        self._run, self._source = run, source
+        self._run, self._source, self._gives_uncertainty = run, source, gives_uncertainty
         self.spec = spec
         self.index = index  # the frame's number in a stream
 
@@ -62,6 +69,24 @@ class Segmentation:
             raise InputError("this model gives no scores; export it with --with logits")
         return np.ascontiguousarray(self._run.extra()[0])
 
+    @cached_property
+    def uncertainty(self) -> float | None:
+        """Higher where the mask is more likely wrong. None if the model gives only a mask."""
+        if not self._gives_uncertainty:
+            raise InputError("the scores were not kept; open the Segmenter with uncertainty=True")
+        doubt = doubt_of(self._run, self.spec)
+        return doubt.uncertainty if doubt else None
+
+    def regions(self, name: str | None = None, *, min_area: float = 0) -> list["Region"]:
+        """The 8-connected regions of a class, or of all but the background, largest first."""
+        from fcnkit.runtime.regions.region import find_regions
+
+        labels = self.spec.foreground
+        if name is not None:
+            check_choice("the class", name, self.spec.classes)
+            labels = [self.spec.classes.index(name)]
+        return find_regions(self.mask, self.spec.classes, labels, min_area)
+
     def mask_of(self, name: str) -> NDArray[np.bool_]:
         """HxW: True where the class of that name is."""
         check_choice("the class", name, self.spec.classes)
@@ -70,26 +95,27 @@ class Segmentation:
     @property
     def areas(self) -> dict[str, float]:
         """Each class's share of the image, 0 for those that are absent."""
-        counts = Image.fromarray(self.mask).histogram()
-        return {
-            name: counts[label] / self.mask.size for label, name in enumerate(self.spec.classes)
-        }
+        return shares_of(Image.fromarray(self.mask).histogram(), self.spec)
 
     def colorize(self) -> Pixels:
         """HxWx3 RGB, through the palette."""
         return np.array(self.spec.palette, np.uint8).take(self.mask, axis=0, mode="clip")
 
     def overlay(self, opacity: float = 0.5) -> Pixels:
-        """HxWx3 RGB: the class colours over the image as it was when it was segmented."""
+        """HxWx3 RGB: the class colours, but for the background's, over the image as it was."""
         if not 0 <= opacity <= 1:
             raise InputError(f"the opacity is {opacity}; it must be 0 to 1")
-        share, image, mask = round(256 * opacity), self._run.images()[0], self.mask
-        tints = np.array(self.spec.palette, np.uint16) * np.uint16(share) + np.uint16(128)
+        image, mask = self._run.images()[0], self.mask
+        shares, colours = np.zeros((2, 256, 3), np.uint16)  # in 256ths; void has none
+        shares[self.spec.foreground] = round(256 * opacity)
+        colours[: len(self.spec.palette)] = self.spec.palette
+        tints, rests = colours * shares + np.uint16(128), np.uint16(256) - shares
         result, step = np.empty(image.shape, np.uint8), max(_BAND_PIXELS // mask.shape[1], 1)
         for top in range(0, len(mask), step):
             rows = slice(top, top + step)
-            mixed = tints.take(mask[rows], axis=0, mode="clip")
-            mixed += np.multiply(image[rows], 256 - share, dtype=np.uint16)
+            mixed = rests.take(mask[rows], axis=0, mode="clip")
+            mixed *= image[rows]
+            mixed += tints.take(mask[rows], axis=0, mode="clip")
             result[rows] = np.right_shift(mixed, 8, out=mixed)
         return result
 
@@ -99,6 +125,12 @@ class Segmentation:
         notes = PngInfo()
         notes.add_text("Comment", PREDICTED)
         save_image(palette_image(self.mask, self.spec.palette), path, MASK_KIND, pnginfo=notes)
+
+
+def shares_of(counts: Sequence[int], spec: ModelSpec) -> dict[str, float]:
+    """From the number of pixels with each value. Void counts in no share."""
+    total = max(sum(counts[: len(spec.classes)]), 1)
+    return {name: counts[label] / total for label, name in enumerate(spec.classes)}
 
 
 def palette_image(mask: Pixels, palette: Sequence[Colour]) -> Image.Image:

@@ -43,6 +43,7 @@ class Segmenter:
         Unless the model has a `scale`, an image far larger than its training images needs one of
         these two.
     bands: which three bands of a TIFF to take, counted from 1; by default, those of training.
+    uncertainty: keep the coarse scores that `result.uncertainty` needs.
     min_size, opt_size, max_size: the sizes that a `trt` engine is built for, as (height, width).
     """
 
@@ -58,6 +59,7 @@ class Segmenter:
         max_side: int | None = None,
         tile: int | None = None,
         bands: Sequence[int] | None = None,
+        uncertainty: bool = False,
         min_size: SizeLike | None = None,
         opt_size: SizeLike | None = None,
         max_size: SizeLike | None = None,
@@ -76,10 +78,12 @@ class Segmenter:
                 self._arguments = {
                     "model": Path(path).absolute(), "engine": engine, "precision": precision,
                     "device": device, "threads": threads, "channels": channels,
-                    "max_side": max_side, "tile": tile, "bands": bands,
+                    "max_side": max_side, "tile": tile, "bands": bands, "uncertainty": uncertainty,
                     "min_size": min_size, "opt_size": opt_size, "max_size": max_size,
                 }  # fmt: skip
         self._engine, self._channels = model, channels
+        self._gives_uncertainty = uncertainty
+        model.keeps_scores |= bool(uncertainty)
         self._input_spec = replace(model.spec, bands=bands) if bands else model.spec
         self._fitter = Fitter(model, max_side, tile)
         self._readers: weakref.WeakSet[LatestFrames] = weakref.WeakSet()
@@ -200,7 +204,7 @@ class Segmenter:
             is_private = isinstance(image, _FILES)
             run = self._fitter.start(pixels, bgr=bgr, overlap=overlap, is_private=is_private)
         source = Path(image) if isinstance(image, str | os.PathLike) else None
-        return run, Segmentation(run, self.spec, index, source)
+        return run, Segmentation(run, self.spec, index, source, self._gives_uncertainty)
 
 
 def _host_pixels(image: Any, bgr: bool, spec: ModelSpec) -> tuple[Pixels, bool]:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcnkit.core.images import Pixels
+from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.sizes import GRID, Size, round_up
 from fcnkit.runtime.engines.base import Engine, FinishedRun, Run
+
+_SAMPLED_PIXELS = 1 << 23  # a larger image keeps only some of its coarse scores
 
 
 class Span(NamedTuple):
@@ -53,6 +55,8 @@ def run_in_tiles(engine: Engine, rgb: Pixels, tile: Size, margin: int) -> Run:
     mask = np.empty((1, *size), np.uint8)
     planes = np.empty((1, engine.spec.extra_planes, *size), np.float32)
     started: deque[tuple[Run, Span, Span]] = deque()
+    scores: dict[int, list[Floats]] = {}  # of each row of tiles
+    step = math.ceil(math.sqrt(mask.size / _SAMPLED_PIXELS))
 
     def join(leaving: int) -> None:
         while len(started) > leaving:
@@ -60,6 +64,13 @@ def run_in_tiles(engine: Engine, rgb: Pixels, tile: Size, margin: int) -> Run:
             mask[:, down.kept, across.kept] = run.masks()[:, down.inner, across.inner]
             if planes.size:
                 planes[..., down.kept, across.kept] = run.extra()[..., down.inner, across.inner]
+            if (coarse := run.scores()) is not None:
+                ratios = np.divide(coarse.shape[2:], run.masks().shape[1:])
+                rows, columns = (
+                    slice(int(span.inner.start * ratio), math.ceil(span.inner.stop * ratio), step)
+                    for span, ratio in zip((down, across), ratios, strict=True)
+                )
+                scores.setdefault(down.kept.start, []).append(coarse[..., rows, columns].copy())
 
     axes = (spans(length, longest, margin) for length, longest in zip(size, tile, strict=True))
     for down, across in itertools.product(*axes):
@@ -68,4 +79,5 @@ def run_in_tiles(engine: Engine, rgb: Pixels, tile: Size, margin: int) -> Run:
         )
         join(leaving=engine.runs_in_flight - 1)
     join(leaving=0)
-    return FinishedRun(mask, rgb[None], lambda: planes)
+    joined = np.block(list(scores.values())) if scores else None
+    return FinishedRun(mask, rgb[None], lambda: planes, joined)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fcnkit.runtime.engines.gpu.arrays import DeviceArray
 
 MAX_THREADS = 1024
+SCORE_STEP = 8  # between the pixels that stand for full-size scores in `Run.scores`
 SIDE_BY_SIDE_PIXELS = 1 << 20  # larger images run one at a time: each needs its own activations
 
 _Engine = TypeVar("_Engine", bound="Engine")
@@ -102,6 +103,10 @@ class Run(ABC):
         """NxKxHxW: the output that the spec's `extra` names."""
         raise NotImplementedError
 
+    def scores(self) -> Floats | None:
+        """NxCxhxw, on an even grid over the image, if the engine has them and `keeps_scores`."""
+        return None
+
     def device_mask(self) -> "DeviceArray":
         raise InputError(
             "this mask was made on the host, so there is no device_mask; use `mask`, or the "
@@ -111,9 +116,13 @@ class Run(ABC):
 
 class FinishedRun(Run):
     def __init__(
-        self, masks: Pixels, images: Pixels, extra: Callable[[], Floats] | None = None
+        self,
+        masks: Pixels,
+        images: Pixels,
+        extra: Callable[[], Floats] | None = None,
+        scores: Floats | None = None,
     ) -> None:
-        self._masks, self._images, self._extra = masks, images, extra
+        self._masks, self._images, self._extra, self._scores = masks, images, extra, scores
 
     def wait(self) -> None:
         pass
@@ -128,6 +137,9 @@ class FinishedRun(Run):
         assert self._extra
         return self._extra()
 
+    def scores(self) -> Floats | None:
+        return self._scores
+
 
 class Engine(ABC):
     """Maps NxHxWx3 uint8 images of any size to NxHxW masks. Safe to share between threads."""
@@ -137,6 +149,7 @@ class Engine(ABC):
     int8_targets: ClassVar[tuple[str, ...]] = ()  # the forms of INT8 that it runs, best first
     file_suffixes: ClassVar[tuple[str, ...]] = ()  # of its own files, if it builds any
     runs_in_flight = 1  # how many a stream should start before it waits for one
+    keeps_scores = False  # for `Run.scores`; that costs memory, and on a GPU a copy
     spec: ModelSpec
     description: str  # the library, its version and the device
     limits: SizeLimits | None = None  # None: any shape
@@ -215,7 +228,9 @@ class Engine(ABC):
         self._check(images.shape)
         if self.spec.raw:
             rgb = own_rgb(images, bgr)
-            return FinishedRun(self.scores(rgb).argmax(axis=1).astype(np.uint8), rgb)
+            scores = self.scores(rgb)
+            kept = scores[..., ::SCORE_STEP, ::SCORE_STEP].copy() if self.keeps_scores else None
+            return FinishedRun(scores.argmax(axis=1).astype(np.uint8), rgb, scores=kept)
         return self._start(images, bgr, overlap)
 
     def resizes(self, size: Size) -> bool:
@@ -298,6 +313,13 @@ class Engine(ABC):
     def _check_open(self) -> None:
         if self._closed:
             raise InputError("this Segmenter is closed; open a new one")
+
+
+def without_padding(scores: Floats, size: Size) -> Floats:
+    """Of coarse scores, those that lie on an image of this size."""
+    stride = size.padded().width // scores.shape[-1]
+    rows, columns = (max(round(side / stride), 1) for side in size)
+    return scores[..., :rows, :columns]
 
 
 def check_finite(scores: Floats) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import ModelError
 from fcnkit.core.images import Floats, Pixels, own_rgb, pad
+from fcnkit.core.sizes import Size
 from fcnkit.core.spec import INT8_TARGETS
 from fcnkit.runtime.engines.base import (
     SIDE_BY_SIDE_PIXELS,
@@ -21,6 +22,7 @@ from fcnkit.runtime.engines.base import (
     FinishedRun,
     Run,
     check_finite,
+    without_padding,
 )
 from fcnkit.runtime.engines.cpu.head import CpuHead
 from fcnkit.runtime.fp16.convert import at_precision
@@ -132,8 +134,11 @@ class CpuEngine(Engine):
             planes = others or extra_session.run(None, {scores_name: first})
             return planes[0].reshape(len(rgb), -1, *planes[0].shape[-2:])[inside]
 
+        kept = None
+        if head and self.keeps_scores:
+            kept = without_padding(head.samples(first), Size(*rgb.shape[1:3]))
         return FinishedRun(
-            np.ascontiguousarray(masks[inside]), rgb, extra if self.spec.extra else None
+            np.ascontiguousarray(masks[inside]), rgb, extra if self.spec.extra else None, kept
         )
 
     def _run(self, tensor: Pixels | Floats, session: Any) -> Any:
@@ -181,6 +186,9 @@ class _LaneRun(Run):
 
     def extra(self) -> Floats:
         return self._finished().extra()
+
+    def scores(self) -> Floats | None:
+        return self._finished().scores()
 
     def _finished(self) -> Run:
         run = self._run

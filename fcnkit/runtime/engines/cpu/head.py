@@ -65,6 +65,14 @@ class CpuHead:
         cells[image, row, :, column] = labels.reshape(-1, stride, stride)
         return masks[:, stride // 2 : -stride // 2, stride // 2 : -stride // 2]
 
+    def samples(self, scores: Floats) -> Floats:
+        """The full-size scores at the centre of each coarse one."""
+        if not self._learned:
+            return scores
+        inputs = _neighbourhoods(scores.astype(np.float32).transpose(1, 0, 2, 3))[:, :, 1:, 1:]
+        sampled = self._product(self._kernels[..., 0].copy(), inputs.reshape(len(inputs), -1))
+        return (sampled + self._bias[:, None]).reshape(-1, *inputs.shape[1:]).transpose(1, 0, 2, 3)
+
     def _contest(
         self, can_win: NDArray[np.bool_], cells: NDArray[np.intp], class_scores: ClassScores
     ) -> Pixels:
@@ -100,17 +108,15 @@ class CpuHead:
         return bounds[0], bounds[1], class_scores
 
     def _kernel(self, planes: Floats) -> tuple[Floats, Floats, ClassScores]:
-        grid = np.pad(planes, ((0, 0), (0, 0), (1, 1), (1, 1)))
-        shifts = (slice(-1), slice(1, None))
-        inputs = np.stack([grid[:, :, down, right] for down in shifts for right in shifts])
-        inputs = inputs.reshape(4 * len(grid), -1)
-        corners = self._product(self._fit, inputs).reshape(2, 2, *grid[:, :, 1:, 1:].shape)
+        neighbourhoods = _neighbourhoods(planes)
+        inputs = neighbourhoods.reshape(len(neighbourhoods), -1)
+        corners = self._product(self._fit, inputs).reshape(2, 2, -1, *neighbourhoods.shape[1:])
         # The outer half of a border cell, where all classes fade to a tie, is cropped off: move
         # its corners in to the image's edge.
         for pair in (corners, corners.swapaxes(0, 1).swapaxes(4, 5)):
             pair[0, ..., 0, :] = pair[..., 0, :].mean(axis=0)
             pair[1, ..., -1, :] = pair[..., -1, :].mean(axis=0)
-        corners = corners.reshape(4, len(grid), -1) + self._bias[:, None]
+        corners = corners.reshape(4, len(planes), -1) + self._bias[:, None]
         corners -= corners.max(axis=1, keepdims=True)
         slack = self._remainders[:, None] * np.sqrt(np.einsum("ic,ic->c", inputs, inputs))
 
@@ -118,6 +124,13 @@ class CpuHead:
             return self._product(inputs.T[cells], self._kernels[label]) + self._bias[label]
 
         return corners.min(axis=0) - slack, corners.max(axis=0) + slack, class_scores
+
+
+def _neighbourhoods(planes: Floats) -> Floats:
+    """[C, N, h, w] to [4 * C, N, h + 1, w + 1]: each cell's four corners, zero outside."""
+    grid = np.pad(planes, ((0, 0), (0, 0), (1, 1), (1, 1)))
+    shifts = (slice(-1), slice(1, None))
+    return np.concatenate([grid[:, :, down, right] for down in shifts for right in shifts])
 
 
 def _matrix_product() -> Callable[[Floats, Floats], Floats]:

@@ -16,7 +16,13 @@ from fcnkit.runtime.engines.base import Engine, Run
 from fcnkit.runtime.engines.gpu.arrays import DeviceArray, DeviceFrame
 from fcnkit.runtime.engines.gpu.cuda_graphs import Shapes
 from fcnkit.runtime.engines.gpu.device import Event, Gpu, Stream
-from fcnkit.runtime.engines.gpu.executor import Executor, ExecutorFactory, FusedHead, Tensor
+from fcnkit.runtime.engines.gpu.executor import (
+    Executor,
+    ExecutorFactory,
+    FusedHead,
+    Tensor,
+    coarse_scores,
+)
 from fcnkit.runtime.engines.gpu.kernels import KernelError, Kernels
 from fcnkit.runtime.engines.gpu.onnx_graph import fusable_stride
 from fcnkit.runtime.engines.gpu.pipeline import Pipeline
@@ -111,7 +117,7 @@ class GpuEngine(Engine):
             check_run_size(1, source.size)
             run_size = run_size_of(source.size)
             self._check((1, *run_size))
-            job = Job(mask_shapes(1, run_size, self.spec), source.size, run_size, bgr, True)
+            job = Job(self._shapes(1, run_size), source.size, run_size, bgr, True)
             pipeline.submit(slot, job, self._padding(bgr), frame=source, overlap=overlap)
             slot.uploaded.wait()  # the caller may now reuse its frame
             return GpuRun(slot, job, pipeline.pool)
@@ -138,7 +144,7 @@ class GpuEngine(Engine):
 
     def _start_job(self, images: Pixels, run_size: Size, bgr: bool, overlap: bool) -> Run:
         pipeline, padding, size = self.pipeline, self._padding(bgr), Size(*images.shape[1:3])
-        job = Job(mask_shapes(len(images), run_size, self.spec), size, run_size, bgr)
+        job = Job(self._shapes(len(images), run_size), size, run_size, bgr)
         shape = (*job.stored_shape, 3)
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             pad_into(slot.host_in.reserve(math.prod(shape)).view(shape, np.uint8), images, padding)
@@ -155,6 +161,13 @@ class GpuEngine(Engine):
             pipeline.submit(slot, job, self.spec.padding, counts=not self._probing)
             slot.done.wait()
             return slot.host_out.memory.view(logits.shape, np.float32).copy()
+
+    def _shapes(self, batch: int, size: Size) -> Shapes:
+        shapes = mask_shapes(batch, size, self.spec)
+        if not (self.keeps_scores and self.head_stride):
+            return shapes
+        scores = coarse_scores(shapes.output, len(self.spec.classes), self.head_stride)
+        return shapes._replace(extra=scores)
 
     def _padding(self, bgr: bool) -> Colour:
         """In the image's own order: the graph swaps the channels after the padding."""

@@ -45,10 +45,14 @@ class FusedHead:
         self._classes, self._stride, self._scores = classes, stride, Buffer(stream.gpu)
 
     def enqueue(self, inputs: Addresses, outputs: Addresses) -> None:
-        ((masks, target),) = outputs.items()
-        batch, height, width = masks.shape
-        shape = (batch, self._classes, height // self._stride, width // self._stride)
-        scores = Tensor(COARSE_SCORES, shape, np.float32)
-        address = self._scores.reserve(scores.bytes).address
+        """The outputs are the masks and, if the caller keeps them, the coarse scores."""
+        (masks, target), *kept = outputs.items()
+        scores = coarse_scores(masks, self._classes, self._stride)
+        address = kept[0][1] if kept else self._scores.reserve(scores.bytes).address
         self._network.enqueue(inputs, {scores: address})
-        self._kernels.head(self._stream, target, address, shape, self._stride)
+        self._kernels.head(self._stream, target, address, scores.shape, self._stride)
+
+
+def coarse_scores(masks: Tensor, classes: int, stride: int) -> Tensor:
+    batch, height, width = masks.shape
+    return Tensor(COARSE_SCORES, (batch, classes, height // stride, width // stride), np.float32)

@@ -19,10 +19,11 @@ from fcnkit.core.errors import CheckFailedError
 from fcnkit.core.images import Floats, Pixels, own_rgb
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOID
-from fcnkit.runtime.engines.base import Run
+from fcnkit.runtime.engines.base import Run, without_padding
 from fcnkit.runtime.engines.gpu.arrays import ArrayPool, DeviceArray
 from fcnkit.runtime.engines.gpu.cuda_graphs import Shapes
 from fcnkit.runtime.engines.gpu.device import Buffer, Event, Gpu
+from fcnkit.runtime.engines.gpu.onnx_graph import COARSE_SCORES
 from fcnkit.runtime.enlarge import enlarge_planes
 
 SLOT_COUNT = 8  # a slot takes memory only once it is used
@@ -140,11 +141,13 @@ class GpuRun(Run):
         return self._images
 
     def extra(self) -> Floats:
-        if self._extra is None:
-            with self._gpu.selected(), self._lock:
-                self._fetch_extra()
-        assert self._extra is not None
-        return enlarge_planes(self._extra, self._job.size)
+        height, width = self._job.run_size
+        return enlarge_planes(self._second_output()[..., :height, :width], self._job.size)
+
+    def scores(self) -> Floats | None:
+        if not (extra := self._job.shapes.extra) or extra.name != COARSE_SCORES:
+            return None
+        return without_padding(self._second_output(), self._job.run_size)
 
     def device_mask(self) -> DeviceArray:
         with self._gpu.selected(), self._lock:
@@ -163,6 +166,13 @@ class GpuRun(Run):
     @property
     def _pool(self) -> ArrayPool:
         return self._engines_pool() or ArrayPool(self._gpu)
+
+    def _second_output(self) -> Floats:
+        if self._extra is None:
+            with self._gpu.selected(), self._lock:
+                self._fetch_extra()
+        assert self._extra is not None
+        return self._extra
 
     def _finished_slot(self) -> Slot:
         assert self._slot, "leave() copies out whatever needs the slot"
@@ -186,11 +196,11 @@ class GpuRun(Run):
 
     def _fetch_extra(self) -> None:
         if self._extra is None:
-            shapes, (height, width) = self._job.shapes, self._job.run_size
+            shapes = self._job.shapes
             assert shapes.extra
             address = self._finished_slot().network_out.memory.address + shapes.output.bytes
             planes = self._download(address, shapes.extra.shape, np.float32)
-            self._extra = planes.reshape(len(planes), -1, *planes.shape[-2:])[..., :height, :width]
+            self._extra = planes.reshape(len(planes), -1, *planes.shape[-2:])
 
     def _fetch_images(self) -> None:
         if self._images is None:
