@@ -117,6 +117,7 @@ def renamed(*names):
         ((1, 2, 2), "a\nb\nc", [("b", "c", "c"), ("a", "b", "b")]),
         ((0, 1, 2), "a\nb", [("background", "a", "b"), ("void", "a", "b"), ("a", "b", "void")]),
         ((0, 1, 1), "a\nb\nc", [("background", "a", "a"), ("a", "b", "b")]),
+        ((1, 2, 2), "background\na\nb", [("a", "b", "b"), ("background", "a", "a")]),
         ((0, 1, 2), "1 a\n2 b", [("background", "a", "b"), ("void", "a", "b")]),
     ],
 )
@@ -162,6 +163,12 @@ def test_snapping_blended_ids_never_gives_another_class(tmp_path):
     assert np.unique(found).tolist() == [0, 1, 2, 255]
     assert np.mean(found == truth) > 0.93
     assert np.mean((found != truth) & (found != 255)) < 0.01
+
+
+def test_small_ids_in_a_jpeg_are_not_snapped(tmp_path):
+    put(tmp_path / "images/a.png", ITEMS[0].image)
+    put(tmp_path / "masks/a.jpg", ITEMS[0].labels)
+    assert "beyond repair" in reading(tmp_path, snap_masks=True)
 
 
 def test_eval_matches_names_however_they_are_spaced(tmp_path):

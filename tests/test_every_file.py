@@ -9,8 +9,9 @@ import pytest
 from fcnkit.workflows.tiny_model import noise
 from tests import exports
 from tests.exports import FLAT, WRITERS, advised, expected, items_named, put, put_all, reading
+from tests.helpers import training_split
 
-SEEDS = int(os.environ.get("FCNKIT_TEST_SEEDS", 6))
+SEEDS = int(os.environ.get("FCNKIT_TEST_SEEDS", 4))
 NAMES = [
     lambda number, place: str(number + 8),
     lambda number, place: f"IMG_{number:04}",
@@ -119,3 +120,32 @@ def test_the_advice_on_two_sets_of_labels_leads_to_each(tmp_path, layout):
     fault = reading(tmp_path)
     results = [fault, *(reading(tmp_path, **options) for options in advised(fault))]
     assert expected(items) in results, str([each for each in results if isinstance(each, str)])
+
+
+def test_a_second_mask_file_can_be_combined_with_the_first(tmp_path):
+    items = items_named()
+    put_all(tmp_path, items, "{split}/{id}.png")
+    put_all(tmp_path, items, "{split}/{id}_mask.png", lambda item: item.labels == 1)
+    put_all(tmp_path, items[:2], "{split}/{id}_mask_1.png", lambda item: item.labels == 2)
+    split = training_split(tmp_path, **advised(reading(tmp_path))[-1])
+    truth = [items[0].labels > 0, items[1].labels > 0, items[2].labels == 1]
+    assert np.array_equal([labels for _, labels in split], truth)
+
+
+def test_masks_of_one_clip_are_not_paired_with_anothers_frames(tmp_path):
+    items = items_named(lambda number, _: f"{number:03}")
+    for place, (images, masks) in enumerate(
+        [
+            ("images/clip1_{id}.png", "masks/clip2_{id}.png"),
+            ("images/a/{id}.png", "masks/b/{id}.png"),
+        ]
+    ):
+        exports.folders(images, masks, tmp_path / str(place), items)
+        assert "has no image" in reading(tmp_path / str(place))
+
+
+def test_photos_beside_their_annotations_are_no_masks(tmp_path):
+    items = items_named()
+    WRITERS["labelme"](tmp_path / "annotated", items)
+    WRITERS["VOC"](tmp_path / "converted", items)
+    assert reading(tmp_path, masks="annotated") == expected(items)

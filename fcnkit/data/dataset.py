@@ -18,6 +18,7 @@ from fcnkit.data.labels.class_map import NO_VOID, build_class_map
 from fcnkit.data.labels.masks import MaskReader
 from fcnkit.data.labels.pair import Pair
 from fcnkit.data.layouts.base import CLASS_FILES, Layout, option
+from fcnkit.data.layouts.pairing import masks_option
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
 from fcnkit.data.survey import Sample, bit_depth_notes, survey, with_value_range
@@ -65,9 +66,10 @@ def read_for_scoring(options: DataOptions, name: str, model: ModelSpec) -> Datas
             return _without_faults(dataset)
         name = "test" if layout.splits.get("test") else ALL
         scored = "every image" if name == ALL else name
-        layout.notes.append(
-            f"there is no val split, nor one that training made, so {scored} is scored"
-        )
+        if layout.only_split != "val" or name != ALL:
+            layout.notes.append(
+                f"there is no val split, nor one that training made, so {scored} is scored"
+            )
     return _without_faults(_scan(layout, options, [name], model))
 
 
@@ -204,4 +206,7 @@ def _snap_colours(classes: ClassList | None) -> tuple[Colour, ...] | None:
 
 
 def _empty(layout: Layout, name: str) -> str:
-    return f"the split {name!r} of {layout.root} has no labelled image; add some"
+    remedy = "add some"
+    if name == "train" and sum(map(bool, layout.splits.values())) == 1:
+        remedy += f" or, to learn from the other split, use {masks_option(layout.found)}"
+    return f"the split {name!r} of {layout.root} has no labelled image; {remedy}"

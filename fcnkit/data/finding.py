@@ -38,8 +38,8 @@ def find_layout(options: DataOptions) -> Layout:
     for rival in rivals:
         layout.roles = rival.roles | layout.roles
         layout.faults[EVERY_SPLIT].append(
-            f"{search.root} holds labels in two forms: {masks_option(layout.found)} reads its "
-            f"{layout.kind}, and {masks_option(rival.found)} its {rival.kind}"
+            f"{search.root} holds labels in two forms: {masks_option(layout.found)} reads one "
+            f"({layout.kind}), and {masks_option(rival.found)} the other ({rival.kind})"
         )
     assign_splits(layout, search)
     read_own_classes(layout, search)

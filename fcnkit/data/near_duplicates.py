@@ -27,7 +27,8 @@ class Seen(Protocol):
 def thumbnail(pixels: NDArray[np.integer]) -> Floats:
     """Grey, with mean 0 and length 1, so that a product of two is their correlation."""
     step = max(min(pixels.shape[:2]) // (16 * SIDE), 1)
-    grey = np.atleast_3d(pixels[::step, ::step]).mean(axis=2, dtype=np.float32)
+    planes = np.atleast_3d(pixels[::step, ::step]).transpose(2, 0, 1)
+    grey = planes.astype(np.float32, order="C").mean(axis=0)  # faster than along the last axis
     small = Image.fromarray(grey).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
     return _unit(np.asarray(small))
 

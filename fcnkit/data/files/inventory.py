@@ -15,6 +15,7 @@ from fcnkit.data.files.names import SPLIT_WORDS, TOKEN, is_derived, role_of_word
 PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".gif")
 _MOST_NAMED_FOLDERS = 20  # side by side; more are scenes or samples, and are shown as `*`
 _COMMON_WORD = 0.1  # the share of a folder's files that have a word which is part of their form
+_NUMBER = re.compile(r"(?<![^\W_])[0-9a-f]{8,}|\d+")  # or a hash
 _FEW = 8
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 
@@ -84,27 +85,25 @@ def group_by_form(files: Sequence[File]) -> dict[str, list[File]]:
 
     groups = defaultdict(list)
     for folder, members in by_folder.items():
-        tokens = {stem: TOKEN.findall(stem) for stem in {_no_digits(file) for file in members}}
-        counts = Counter(word for file in members for word in set(tokens[_no_digits(file)]))
+        stems = [_NUMBER.sub("0", file.stem) for file in members]
+        tokens = {stem: TOKEN.findall(stem) for stem in set(stems)}
+        counts = Counter(token for stem in stems for token in set(tokens[stem]))
         least = max(_COMMON_WORD * len(members), 2)
-        forms = {stem: _form(each, counts, least) for stem, each in tokens.items()}
-        for file in members:
-            groups[f"{folder}{forms[_no_digits(file)]}{file.suffix}"].append(file)
+        kept = {token for token, count in counts.items() if _is_fixed(token, count >= least)}
+        forms = {stem: _form(each, kept) for stem, each in tokens.items()}
+        for file, stem in zip(members, stems, strict=True):
+            groups[f"{folder}{forms[stem]}{file.suffix}"].append(file)
     return {(each[0].relative if len(each) == 1 else form): each for form, each in groups.items()}
 
 
-def _no_digits(file: File) -> str:
-    return re.sub(r"\d+", "0", file.stem)
+def _is_fixed(token: str, is_common: bool) -> bool:
+    is_known = role_of_word(token.lower()) or token.lower() in SPLIT_WORDS
+    return bool(is_known or (token.isalpha() and is_common) or not token.isalnum())
 
 
-def _form(tokens: list[str], counts: Counter[str], least: float) -> str:
-    def is_kept(token: str) -> bool:
-        is_known = role_of_word(token.lower()) or token.lower() in SPLIT_WORDS
-        is_word = token.isalpha() and counts[token] >= least
-        return bool(is_known or is_word or not token.isalnum())
-
-    form = "".join(token if is_kept(token) else "*" for token in tokens)
-    # A single letter beside a number is as likely to be part of a hash.
+def _form(tokens: list[str], kept: set[str]) -> str:
+    form = "".join(token if token in kept else "*" for token in tokens)
+    # A single letter between numbers is as likely to be part of a code.
     return re.sub(r"\*(?:[-_. ]*(?:[^\W\d_](?=\*))?\*)+", "*", form)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 IMAGE, MASK = "image", "mask"
 SPLIT_WORDS = {
     "train": "train", "training": "train", "trainval": "train",
-    "val": "val", "valid": "val", "validation": "val", "validate": "val",
+    "val": "val", "valid": "val", "validation": "val", "validate": "val", "dev": "val",
     "eval": "eval", "evaluation": "eval",  # `val` or `test`, whichever the data lacks
     "test": "test", "testing": "test", "holdout": "test",
 }  # fmt: skip
@@ -28,6 +28,9 @@ _KNOWN = "|".join(
 )
 _JOINED = re.compile(f"({_KNOWN})({_KNOWN})?({_KNOWN})?|(.+)(annot)")
 _NNU_NET = {"Tr": " train", "Ts": " test"}
+_WORD_START = r"(?:(?<![^\W\d_])|(?<=[a-z])(?=[A-Z]))"
+_ROLE_WORD = re.compile(f"{_WORD_START}(?i:{_MASK_WORDS}|{_IMAGE_WORDS})(?![a-z])")
+_MASK_ENDING = re.compile(rf"(?<=.){_WORD_START}(?i:{_MASK_WORDS})(?:[-_ (]*\d+\)?)?$")
 TOKEN = re.compile(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|.", re.DOTALL)
 
 
@@ -96,6 +99,16 @@ def role_of(folders: tuple[str, ...]) -> str | None:
     names = [name for name in map(read_name, folders) if name.role]
     names.sort(key=lambda name: name.says_no_more)
     return names[-1].role if names else None
+
+
+def ends_as_a_mask(name: str) -> bool:
+    """As `a_mask` and `a_mask_2` do, and `mask_2` does not."""
+    return bool(_MASK_ENDING.search(name))
+
+
+def bare_name(name: str) -> str:
+    """Its words that give no role, so that `Image_01` meets `mask_01`."""
+    return " ".join(re.findall(r"\d+|[^\W\d_]+", _ROLE_WORD.sub(" ", name).casefold()))
 
 
 def is_derived(names: Sequence[str]) -> bool:

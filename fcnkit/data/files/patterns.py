@@ -126,9 +126,9 @@ def pattern_of(file: File, partner: File) -> str:
     before, after = "".join(own[:start]), "".join(own[start + length :])
     core = shared.strip("-_. ")
     name = before + shared.replace(core, "{id}", 1) + after if core else file.stem
+    is_marked = len(file.folders) > 1 or name != "{id}"  # else `*` would match the images too
     folders = [
-        "*" if each in partner.folders and len(file.folders) > 1 else _any_split(each)
-        for each in file.folders
+        "*" if each in partner.folders and is_marked else _any_split(each) for each in file.folders
     ]
     if file.stem in partner.folders and not core:  # each image has a folder of its own
         name = "{id}"

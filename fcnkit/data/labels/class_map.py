@@ -9,7 +9,6 @@
 
 import itertools
 import re
-import shlex
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,10 +17,10 @@ from fcnkit.core.colours import distinct_colours
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import MAX_CLASSES, ModelSpec
 from fcnkit.core.voc import VOC_CLASSES, VOC_COLOURS, VOID, Colour
+from fcnkit.data.labels.ambiguity import is_sparse, refuse_lone_high_value, refuse_shifted_ids
 from fcnkit.data.labels.class_list import (
     BLACK,
     ClassList,
-    means_nothing,
     numbered_names,
     plain_name,
 )
@@ -43,9 +42,8 @@ UNLABELLED = -1  # the value of VOC's void colour, whatever --ignore-index says
 VOID_COLOUR = VOC_COLOURS[VOID]
 _WHITE_16 = 65535
 _VOC_NAME = re.compile(r"20(0[7-9]|1[0-2])_\d{6}")
-_HIGH = 32  # one value from here up, above small ids, may be void
 _SOLID_WIDTH = 2.5  # pixels; a class's regions are wider, on average, than a blend's
-_SHOWN_NAMES = 12  # in advice; a longer list is better changed in its file
+_JPEG_NOISE = 12  # grey levels
 _FRINGE_WIDTH = 1.5  # smoothing leaves values that are about a pixel wide
 _FRINGE_KEYS = 3  # and at least this many of them
 _DISTINCT = 24  # colours that are closer make a poor overlay
@@ -92,7 +90,7 @@ def build_class_map(
     classes = _with_black_as_background(classes, keys)
     values = _read_values(keys, classes, model)
     if snap:
-        _snap_greys(keys, values, classes)
+        _snap_greys(keys, values, classes, _are_jpegs(samples))
     first = {value: keys[key].first for key, value in reversed(values.of_key.items())}
     found = sorted(set(first) - {UNLABELLED, *(classes.void_ids if classes else ())})
     count = classes.count if classes else len(model.classes) if model else None
@@ -103,12 +101,12 @@ def build_class_map(
     if void is None:
         void = _void_value(samples, keys, values, found, classes, model)
     found = [value for value in found if value != void]
-    if void != NO_VOID and found[-1:] == [VOID] and not _is_sparse(found[:-1]):
+    if void != NO_VOID and found[-1:] == [VOID] and not is_sparse(found[:-1]):
         found.pop()  # void beside another void, as in ADE20K's masks
     voc_files = not count and all(_VOC_NAME.fullmatch(each.pair.image.stem) for each in samples)
     ids = _class_values(found, void, count, classes, model, dense=voc_files)
     if classes and not values.are_by_colour and not _is_the_models(classes, model):
-        _refuse_shifted_ids(found, void, classes, ids)
+        refuse_shifted_ids(found, void, classes, ids, is_whole=not model)
     black = next((value for value, colour in values.colours.items() if colour == BLACK), 0)
     if black in ids and not (classes or model):  # a palette that an image editor has ordered
         ids = sorted(ids, key=lambda value: value != black)
@@ -134,7 +132,7 @@ def build_class_map(
         f"{first[value]} has the class id {value}, but the {len(ids)} classes have the ids "
         f"{f'0 to {len(ids) - 1}' if list(ids) == list(range(len(ids))) else ids}; give every "
         "class with --classes"
-        + (f" or, if it marks unlabelled pixels, use --ignore-index {value}" if is_lone else "")
+        + (f". If it marks unlabelled pixels, use --ignore-index {value}" if is_lone else "")
         for value in reversed(unknown)
     ]
     label_of.pop(void, None)
@@ -291,23 +289,37 @@ def _own_colours(keys: Mapping[int, KeyCount], colours: dict[int, Colour]) -> di
     return {colour: label for label, colour in enumerate(ordered)}
 
 
-def _snap_greys(keys: Mapping[int, KeyCount], values: Values, classes: ClassList | None) -> None:
+def _are_jpegs(samples: Sequence[MaskCounts]) -> bool:
+    return any(each.pair.files[1].suffix.lower() in (".jpg", ".jpeg") for each in samples)
+
+
+def _snap_greys(
+    keys: Mapping[int, KeyCount], values: Values, classes: ClassList | None, are_jpegs: bool
+) -> None:
     """Levels that form regions are classes. A blend of two is the nearer; of more, it is void."""
     greys = [key for key in keys if key < COLOUR]
     solid = {key for key in greys if 2 * keys[key].area >= _SOLID_WIDTH * keys[key].edges}
-    if (
-        classes
-        and classes.count > 2
-        and len(solid & {*classes.values}) != 1 + (VOID in classes.values)
-    ):
-        solid |= {*classes.values} & {*greys}
+    if classes and classes.count > 2 and len(solid - {VOID}) > 1:  # some of which may be thin
+        solid |= {*classes.values} & {*greys} if solid - {VOID} <= {*classes.values} else set()
+    for small, large in itertools.permutations(sorted(solid), 2):
+        if abs(small - large) <= _JPEG_NOISE and keys[small].area <= keys[large].area:
+            is_stray = keys[small].area < _STRAY_SHARE * keys[large].area and max(solid) > VOID // 2
+            if is_stray and (are_jpegs or small > _JPEG_NOISE):
+                solid.discard(small)
+            elif are_jpegs:
+                raise InputError(
+                    f"{keys[small].first} is a JPEG, which has mixed the values {small} and "
+                    f"{large} beyond repair; export the masks again as PNG"
+                )
     if len(solid) < 2 and greys:  # the class is thin everywhere
         solid |= {0, VOID if max(greys) > VOID // 2 else max(greys)}
     gap = min((high - low for low, high in itertools.pairwise(sorted(solid))), default=0)
     for key in greys:
         nearest = min(solid, key=lambda level: abs(level - key))
-        is_clear = len(solid) == 2 or 4 * abs(nearest - key) <= gap
-        values.of_key[key] = nearest if is_clear else UNLABELLED
+        is_between_two = len(solid) == 2 and min(solid) <= key <= max(solid)
+        values.of_key[key] = (
+            nearest if is_between_two or 4 * abs(nearest - key) <= gap else UNLABELLED
+        )
 
 
 def _refuse_smoothing(
@@ -328,11 +340,6 @@ def _refuse_smoothing(
         )
 
 
-def _is_sparse(values: Sequence[int]) -> bool:
-    """Like 0, 100, 200, which are renumbered, and unlike 0, 1, 3."""
-    return not values or values[-1] >= 2 * len(values)
-
-
 def _void_value(
     samples: Sequence[MaskCounts],
     keys: Mapping[int, KeyCount],
@@ -350,10 +357,10 @@ def _void_value(
     count = classes.count if classes else len(model.classes) if model else None
     top = _WHITE_16 if _WHITE_16 in found else VOID
     others = [value for value in found if value != top]
-    _refuse_lone_high_value([value for value in others if value != VOID], classes, model)
+    refuse_lone_high_value([value for value in others if value != VOID], classes, model)
     if top not in found:
         return VOID
-    if (others in ([], [0]) and count in (None, 2)) or (_is_sparse(others) and count == len(found)):
+    if (others in ([], [0]) and count in (None, 2)) or (is_sparse(others) and count == len(found)):
         return NO_VOID
 
     def area(wanted: Sequence[int]) -> int:
@@ -362,7 +369,7 @@ def _void_value(
     sets = [{values.of_key.get(key) for key in each.keys.tolist()} for each in samples]
     two_conventions = others == [0, 1] and not any(each >= {1, top} for each in sets)
     are_strays = area([value for value in others if value]) < _STRAY_SHARE * area([top])
-    is_ambiguous = top != VOID or _is_sparse(others)
+    is_ambiguous = top != VOID or is_sparse(others)
     if ({0, top} in sets and (two_conventions or are_strays)) or (is_ambiguous and not count):
         first = next(keys[key].first for key, value in values.of_key.items() if value == top)
         raise InputError(
@@ -373,26 +380,6 @@ def _void_value(
     return VOID
 
 
-def _refuse_lone_high_value(
-    found: list[int], classes: ClassList | None, model: ModelSpec | None
-) -> None:
-    """As in 0, 1, 2, 254. Where the classes leave no room for it, it is an unknown id instead."""
-    if (
-        model
-        or len(found) < 3
-        or _is_sparse(found[:-1])
-        or (classes and classes.count != len(found))
-    ):
-        return
-    if found[-1] >= max(_HIGH, 2 * len(found)):
-        name = f"the class {classes.names[-1]!r}" if classes and classes.names else "a class"
-        raise InputError(
-            f"the masks hold {found[:-1][:20]} and, far above them, {found[-1]}. If that marks "
-            f"unlabelled pixels, use --ignore-index {found[-1]}; if it is {name}, use "
-            f"--ignore-index {VOID}"
-        )
-
-
 def _is_the_models(classes: ClassList | None, model: ModelSpec | None) -> bool:
     """Whether the data states no classes but the model's own."""
     if not model or not classes:
@@ -400,43 +387,6 @@ def _is_the_models(classes: ClassList | None, model: ModelSpec | None) -> bool:
     if not classes.names:
         return classes.count == len(model.classes)
     return list(classes.places) == list(map(plain_name, model.classes))
-
-
-def _refuse_shifted_ids(
-    found: list[int], void: int, classes: ClassList, ids: Sequence[int]
-) -> None:
-    """A list of names may leave out the background, and its ids may start at 0 or 1."""
-    names, count = classes.names or (), classes.count
-    if not names or not found or classes.by_name:
-        return
-
-    def numbered(first: int, *before: str) -> str:
-        values = [0] * len(before) + list(classes.ids or range(first, first + count))
-        rows = [f"{value}={name}" for value, name in zip(values, (*before, *names), strict=True)]
-        if count > _SHOWN_NAMES or "," in "".join(names):
-            return f"give --classes a file with the lines {', '.join(rows[:2])} and so on"
-        return f"use --classes {shlex.quote(','.join(rows))}"
-
-    source = f"{classes.file or '--classes'} names {count} classes, and the masks hold {found[:20]}"
-    lacks_background = not classes.has_background and not means_nothing(names[0])
-    without = f"If 0 is a background that it leaves out, {numbered(1, 'background')}"
-    unknown = [value for value in found if value not in ids]
-    if classes.ids:
-        if unknown == [0] and not classes.has_background:
-            raise InputError(f"{source}. {without}; if 0 is unlabelled, use --ignore-index 0")
-    elif found[0] == 0 and unknown == [count] and lacks_background:
-        raise InputError(
-            f"{source}. {without}; if 0 is unlabelled, use --ignore-index 0; if {count} is "
-            f"unlabelled, use --ignore-index {count}"
-        )
-    elif list(ids) == list(range(count)) and not unknown and not means_nothing(names[0]):
-        if found[0] > 0 or void == 0:
-            raise InputError(
-                f"{source}, so {names[0]!r} may have the value 0 or 1. For 0, {numbered(0)}; for "
-                f"1, {numbered(1)}"
-            )
-        if found[-1] < count - 1 and lacks_background and classes.file:
-            raise InputError(f"{source}. {without}; if 0 is {names[0]!r}, {numbered(0)}")
 
 
 def _class_values(
@@ -459,7 +409,7 @@ def _class_values(
     if count == 2 and found == [VOID]:
         return (0, VOID)
     may_renumber = not model or classes or found == [0, VOID]
-    if _is_sparse(found) and count in (None, len(found)) and may_renumber and not dense:
+    if is_sparse(found) and count in (None, len(found)) and may_renumber and not dense:
         return found
     if model and model.label_ids and not classes and found[-1] >= len(model.classes):
         return model.label_ids

@@ -82,7 +82,9 @@ def polygon_region(polygons: Sequence[Any], size: Size) -> Region:
         return Region(0, 0, np.zeros((0, 0), bool))
     top, left, window = window_around(np.concatenate(outlines), size)
     library = require("pycocotools.mask", extra="train", purpose="Drawing polygons")
-    shifted = [(points - (left, top)).ravel().tolist() for points in outlines]
+    # It rounds to fifths of a pixel. Done here first, that cannot change with the window.
+    rounded = (np.where(each > 0, np.floor(5 * each + 0.5) / 5, each) for each in outlines)
+    shifted = [(points - (left, top)).ravel().tolist() for points in rounded]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of its own call into NumPy 2
         bits = library.decode(library.merge(library.frPyObjects(shifted, *window)))

@@ -242,6 +242,29 @@ class MaskReader:
 
 def content_of(path: Path) -> str | None:
     """MASK for few values or flat regions, IMAGE for many values and fine detail, or neither."""
+    if (rows := _some_rows(path)) is None:
+        return None
+    flat = np.count_nonzero(rows[:, 1:] == rows[:, :-1]) / rows.size
+    usual = _share(rows, _FEW_VALUES)
+    if usual == 1 or (flat >= _FLAT and usual >= _MOST):
+        return MASK
+    # A JPEG mask has many values too, but they lie near a few.
+    is_colour = rows.dtype == np.uint32 and (rows & 255 != rows >> 8 & 255).any()
+    near = (
+        _share(rows & 0xC0C0C0, 4)
+        if is_colour
+        else _share(np.nan_to_num(rows).astype(np.int64) >> 5 & 7, 2)
+    )
+    return IMAGE if max(flat, usual) < _FLAT and near < _MOST else None
+
+
+def is_binary(path: Path) -> bool:
+    """Whether it can be the mask of one class, though perhaps a smoothed one."""
+    rows = _some_rows(path)
+    return rows is not None and not 2 < len(np.unique(rows)) <= _FEW_VALUES
+
+
+def _some_rows(path: Path) -> NDArray[Any] | None:
     try:
         with open_image(path) as image:
             image.draft(None, (512, 512))
@@ -249,13 +272,12 @@ def content_of(path: Path) -> str | None:
     except InputError:
         return None
     pixels = _packed(pixels) if pixels.ndim == 3 else pixels
-    rows = pixels[:: max(pixels.size // _SEEN_PIXELS, 1)]
-    counts = np.sort(np.unique(rows, return_counts=True)[1])
-    flat = np.count_nonzero(rows[:, 1:] == rows[:, :-1]) / rows.size
-    usual = counts[-_FEW_VALUES:].sum() / rows.size
-    if usual == 1 or (flat >= _FLAT and usual >= _MOST):
-        return MASK
-    return IMAGE if max(flat, usual) < _FLAT else None
+    return pixels[:: max(pixels.size // _SEEN_PIXELS, 1)]
+
+
+def _share(pixels: NDArray[Any], count: int) -> float:
+    """Of the pixels that have one of the `count` commonest values."""
+    return np.sort(np.unique(pixels, return_counts=True)[1])[-count:].sum() / pixels.size
 
 
 def _levels(keys: Keys) -> Keys:

@@ -72,7 +72,8 @@ class Search:
         masks = _choose("--masks", options.masks, root, files)
         if masks and not root:
             root = masks.folder
-            files = list_files(root) if masks.is_plain else []
+            is_yolos = masks.files[0].suffix in (".yaml", ".yml")  # whose labels lie beside it
+            files = list_files(root) if masks.is_plain or is_yolos else []
         chosen = [file for choice in (masks, images) if choice for file in choice.files]
         by_path = {file.path: file for file in (*files, *chosen)}
         files = [file for file in by_path.values() if not file.relative.endswith(SHEET_END)]

@@ -14,59 +14,75 @@ from fcnkit.data.layouts.base import CLASS_FILES, UNUSED, Layout, Search, option
 from fcnkit.data.layouts.folders import CVAT_FILES
 
 _USUAL_NAMES = (*CVAT_FILES, CLASS_FILE, "_classes.csv", "class_dict.csv", "classes.txt")
-_WORDS = re.compile(r"class\w*|label\w*|categor\w+|names|colou?r\w*|palette|legend")
+_WORDS = re.compile(
+    r"class(es|names?|map)?|label(s|maps?)?|categor\w+|names|colou?r\w*|palette|legend"
+)
+_LAST_WORDS = re.compile(r"map\w*|dict|list|ids?|ind\w+|info|table|rgb|seg|defs?|values|name|\d+")
+_UNREAD_SUFFIXES = (".pbtxt", ".xlsx", ".xls", ".ods", ".xml", ".toml", ".ini")
 _MAX_BYTES = 1 << 20
 _MOST_NAMES = 10  # in one folder; more are not class files, but each belong to an image
 
 
 def read_own_classes(layout: Layout, search: Search) -> None:
-    """With --classes, a class file that cannot be used is no fault."""
+    """With --classes, or classes that the annotations name, no class file is a fault."""
     read: dict[File, ClassList] = {}
     faults, unread = [], []
     for file in _candidates(layout, search):
         is_usual = file.path.name.lower() in _USUAL_NAMES
-        is_named = is_usual or any(map(_WORDS.fullmatch, words_of(file.stem + file.suffix)))
+        is_named = is_usual or _is_named_for_classes(file)
+        if file.suffix in _UNREAD_SUFFIXES:
+            unread += [f"{file.path} may name the classes; save it as CSV"] if is_named else []
+            continue
         try:
             classes = read_class_file(file.path)
         except InputError as error:
             if is_usual or (is_named and not _is_about_images(file, search)):
-                faults.append(f"{error}. Or give the classes with --classes")
+                faults.append(f"{error}. Correct it, or use --classes")
                 layout.roles[file.path] = "class file"
             continue
-        is_coco = re.search(rb'"annotations"\s*:', ends_of(file.path, _MAX_BYTES))
-        if is_coco or (not is_usual and _names_images(classes, search)):
+        if not is_usual and _holds_something_else(file, classes, search):
             continue
         if is_named:
             read[file] = classes
-        elif (
-            classes.ids
-            or classes.colours
-            or re.search(rb'names"?\s*:|"classes"', head_of(file.path))
-        ):
-            unread.append(file)
+        elif _is_table(file, classes):
+            advice = option("--classes", file.relative)
+            unread.append(f"{file.path} may name the classes; if so, use {advice}")
     layout.roles |= {file.path: "class file" for file in read}
 
-    # The one that says most is used.
+    if unread and not read and not layout.classes:
+        faults.append(f"{unread[0]}; if it does not, give their names or count with --classes")
     ranked = sorted(
         read, key=lambda file: (not read[file].colours, not read[file].ids, -read[file].count)
     )
-    own = read[ranked[0]] if ranked else None
-    if other := next((file for file in ranked if own and not own.agrees_with(read[file])), None):
-        first, second = (option("--classes", file.relative) for file in (ranked[0], other))
-        faults.append(
-            f"{ranked[0].path} and {other.path} give different classes; make them the same, or "
-            f"choose with {first} or {second}"
-        )
-        own = None
-    if unread and not read and not layout.classes:
-        faults.append(
-            f"{unread[0].path} may name the classes; if so, use "
-            f"{option('--classes', unread[0].relative)}; if not, give --classes their names"
-        )
+    if other := next(
+        (file for file in ranked if not read[ranked[0]].agrees_with(read[file])), None
+    ):
+        faults.append(_disagreement(ranked[0], other))
+    elif ranked:  # the one that says most
+        layout.classes = _beside_the_formats(layout, read[ranked[0]], ranked[0])
     if not search.options.classes and not (layout.classes and layout.classes.by_name):
         layout.faults[CLASS_FILES] += faults
-    if own:
-        layout.classes = _beside_the_formats(layout, own, ranked[0])
+
+
+def _is_named_for_classes(file: File) -> bool:
+    """As `voc_classes.txt` and `label_map.json` are, and `class_weights.txt` is not."""
+    words = words_of(file.stem) or [""]
+    ends_well = _WORDS.fullmatch(words[-1]) or _LAST_WORDS.fullmatch(words[-1])
+    return file.suffix == ".names" or bool(ends_well and any(map(_WORDS.fullmatch, words)))
+
+
+def _is_table(file: File, classes: ClassList) -> bool:
+    """For a file whose name does not say so, since any text reads as a list of names."""
+    has_key = re.search(rb'names"?\s*:|"classes"', head_of(file.path))
+    return bool(classes.ids or classes.colours or has_key) or classes.places.get("background") == 0
+
+
+def _disagreement(first: File, second: File) -> str:
+    start = f"{first.path} and {second.path} give different classes"
+    if first.stem == second.stem and first.suffix == second.suffix:  # each is for its own masks
+        return f"{start}, so a value would have two meanings; export all with one list of classes"
+    one, other = (option("--classes", file.relative) for file in (first, second))
+    return f"{start}; make them the same, or choose with {one} or {other}"
 
 
 def _beside_the_formats(layout: Layout, own: ClassList, file: File) -> ClassList:
@@ -79,11 +95,8 @@ def _beside_the_formats(layout: Layout, own: ClassList, file: File) -> ClassList
             if known.places.keys() - {"background"} <= own.places.keys():
                 return known.overruled_by(own)
     elif file.path.name in CVAT_FILES:  # its ids count a background that its Cityscapes file omits
-        return (
-            own.with_background()
-            if own.colours and BLACK not in own.colours and not own.ids
-            else own
-        )
+        lacks_it = own.colours and BLACK not in own.colours and not own.ids
+        return own.with_background() if lacks_it else own
     elif 2 * len(known.places.keys() & own.places.keys()) < known.count:
         return own
     layout.roles[file.path] = UNUSED
@@ -91,38 +104,43 @@ def _beside_the_formats(layout: Layout, own: ClassList, file: File) -> ClassList
 
 
 def _candidates(layout: Layout, search: Search) -> list[File]:
+    """Small text files with no role, which belong to no one image."""
     by_folder = defaultdict(list)
     for file in search.files:
-        if (
-            file.suffix in CLASS_FILE_SUFFIXES
-            and file.path not in layout.roles
-            and file.stem not in search.stems
-        ):
+        is_text = file.suffix in (*CLASS_FILE_SUFFIXES, *_UNREAD_SUFFIXES)
+        if is_text and file.path not in layout.roles and file.stem not in search.stems:
             by_folder[file.folders, file.suffix].append(file)
+    files = []
+    for own in by_folder.values():
+        if len(own) > _MOST_NAMES:
+            own = [
+                each
+                for each in own
+                if _WORDS.match(each.stem.lower().lstrip("_")) or each.path.name in _USUAL_NAMES
+            ]
+        files += [
+            each for each in own if not re.match("(?i)readme|licen[cs]e|requirements", each.stem)
+        ]
     return [
-        file
-        for files in by_folder.values()
-        for file in files
-        if len(files) <= _MOST_NAMES
-        or _WORDS.match(file.stem.lower().lstrip("_"))
-        or file.path.name in _USUAL_NAMES
-        if file.path.is_file() and file.path.stat().st_size <= _MAX_BYTES
-        if not re.match("(?i)readme|licen[cs]e|requirements", file.stem)
+        each for each in files if each.path.is_file() and each.path.stat().st_size <= _MAX_BYTES
     ]
 
 
-def _names_images(classes: ClassList, search: Search) -> bool:
+def _holds_something_else(file: File, classes: ClassList, search: Search) -> bool:
+    """Annotations, images' names, or settings and counts, which are no mask's values."""
     first_words = (re.split(r"[\s,;]", name)[0] for name in classes.names or ())
-    named = sum(
-        name in search.stems or name.lower().endswith(PICTURE_SUFFIXES) for name in first_words
-    )
-    return 2 * named >= classes.count
+    if 2 * sum(_is_an_image(name, search) for name in first_words) >= classes.count:
+        return True
+    is_coco = re.search(rb'"annotations"\s*:', ends_of(file.path, _MAX_BYTES))
+    return bool(is_coco) or (not _is_named_for_classes(file) and min(classes.values) > 1)
 
 
 def _is_about_images(file: File, search: Search) -> bool:
     """As a table of each image's class is."""
     words = re.split(r'[\s,;:"/]+', head_of(file.path).decode(errors="replace"))
-    named = {
-        word for word in words if word in search.stems or word.lower().endswith(PICTURE_SUFFIXES)
-    }
-    return len(named) > 1 or file.suffix in (".json", ".yaml", ".yml")
+    is_document = file.suffix in (".json", ".yaml", ".yml") and "class" not in file.stem.lower()
+    return is_document or len({word for word in words if _is_an_image(word, search)}) > 1
+
+
+def _is_an_image(name: str, search: Search) -> bool:
+    return name in search.stems or name.lower().endswith(PICTURE_SUFFIXES)

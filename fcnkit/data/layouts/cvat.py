@@ -54,6 +54,8 @@ def find_cvat(search: Search) -> Layout | None:
                     _add(layout, search, file, image, classes)
     except (KeyError, ValueError) as error:
         raise InputError(f"{names} is not whole CVAT XML ({error!r}); export it again") from error
+    if empty := sum(not len(image) for root in roots.values() for image in root.iterfind("image")):
+        layout.notes.append(f"{empty} frames have no shape; a tag would make a frame background")
     if lines := Counter(shape.tag for shape in shapes if shape.tag not in (*_AREAS, "tag")):
         counts = ", ".join(f"{count} {tag}" for tag, count in lines.items())
         layout.notes.append(f"shapes with no area are left out, as in CVAT's own masks: {counts}")

@@ -6,7 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fcnkit.data.files.inventory import File, group_by_form
-from fcnkit.data.files.names import IMAGE, MASK, is_derived, role_of, role_of_word, words_of
+from fcnkit.data.files.names import (
+    IMAGE,
+    MASK,
+    ends_as_a_mask,
+    is_derived,
+    role_of,
+)
 from fcnkit.data.files.patterns import Entry, Pattern
 from fcnkit.data.labels.class_list import ClassList
 from fcnkit.data.layouts.base import UNUSED, Layout, Search, spread
@@ -111,11 +117,12 @@ def _possible_masks(
     entries = list(map(search.entry, pictures))
     if search.masks:
         entries = search.masks.pattern.entries(pictures)
-        yield entries
+        if chosen := _without_photos(search, entries):
+            yield chosen
     marked = _without_photos(search, list(filter(is_marked_as_a_mask, entries)))
     if marked:
         yield marked
-    suffixed = _without_photos(search, [entry for entry in entries if _ends_as_a_mask(entry.name)])
+    suffixed = _without_photos(search, [entry for entry in entries if ends_as_a_mask(entry.name)])
     if suffixed not in ([], marked):
         yield suffixed
     if flat := _masks_by_content(search, entries):
@@ -142,13 +149,7 @@ def _without_photos(search: Search, entries: list[Entry]) -> list[Entry]:
 def is_marked_as_a_mask(entry: Entry) -> bool:
     """By its folder or, where that says nothing, by its name."""
     role = role_of(entry.folders)
-    return role == MASK if role else _ends_as_a_mask(entry.name)
-
-
-def _ends_as_a_mask(name: str) -> bool:
-    """As `a_mask` and `a_mask_2` do, and `mask_2` does not."""
-    words = words_of(re.sub(r"[-_ (]*\d+\)?$", "", name))
-    return len(words) > 1 and role_of_word(words[-1]) == MASK
+    return role == MASK if role else ends_as_a_mask(entry.name)
 
 
 def _masks_by_content(search: Search, entries: list[Entry]) -> list[Entry]:

@@ -5,13 +5,15 @@ import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 
+from fcnkit.core.errors import InputError
 from fcnkit.data.files.inventory import File, common_start
-from fcnkit.data.files.names import IMAGE, read_name, role_of, role_of_word, words_of
-from fcnkit.data.files.patterns import Entry, joined_pattern, parts_of, pattern_of
+from fcnkit.data.files.names import IMAGE, bare_name, read_name, role_of
+from fcnkit.data.files.patterns import Entry, Pattern, joined_pattern, parts_of, pattern_of
 from fcnkit.data.labels.class_list import ClassList
+from fcnkit.data.labels.masks import is_binary
 from fcnkit.data.labels.pair import Layers, Pair
 from fcnkit.data.layouts.base import EVERY_SPLIT, Found, Layout, missing_image, option, spread
 
@@ -75,13 +77,26 @@ def _rules(masks: Sequence[Entry], images: Sequence[Entry]) -> Iterator[Matches]
     for place, pool in levels:
         matches = _look_up(masks, pool, place, [[mask.name] for mask in masks], str)
         if not all(matches):
-            bare = _look_up(masks, pool, place, [[_bare(mask.name)] for mask in masks], _bare)
+            bare = _look_up(
+                masks, pool, place, [[bare_name(mask.name)] for mask in masks], bare_name
+            )
             matches = [exact or other for exact, other in zip(matches, bare, strict=True)]
         yield matches
     for place, pool in levels:
         if place is not plain_folders:
             names = _affixed(masks, pool)
         yield _look_up(masks, pool, place, names, str)
+    # A constant in the middle, as in `um_road_007` for `um_007`.
+    constant = (
+        set.intersection(*({*bare_name(mask.name).split()} for mask in masks)) if masks[1:] else ()
+    )
+    if words := {word for word in constant if word.isalpha()}:
+        names = [
+            [" ".join(each for each in bare_name(mask.name).split() if each not in words)]
+            for mask in masks
+        ]
+        for place, pool in levels:
+            yield _look_up(masks, pool, place, names, bare_name)
 
 
 def _look_up(
@@ -98,19 +113,18 @@ def _look_up(
     def fits(mask: Entry, image: Entry) -> bool:
         inner = {_inner_folders(each.folders) for each in (mask, image)} - {()}
         is_other_scene = place is _anywhere and len(inner) > 1 and role_of(image.folders) == IMAGE
-        return len({mask.split, image.split} - {None}) < 2 and not is_other_scene
+        is_other_class = mask.label and image.label not in (None, mask.label)
+        return len({mask.split, image.split} - {None}) < 2 and not (
+            is_other_scene or is_other_class
+        )
 
     matches = []
     for mask, wanted in zip(masks, names, strict=True):
         same = (image for name in wanted for image in index.get((place(mask.folders), name), ()))
-        found = list(itertools.islice((image for image in same if fits(mask, image)), 4))
+        found = list(itertools.islice((image for image in same if fits(mask, image)), _SAMPLE))
+        found = [image for image in found if mask.label in image.file.folders] or found
         matches.append([image for image in found if image.split == mask.split] or found)
     return matches
-
-
-def _bare(name: str) -> str:
-    """So that `Image_01` meets `mask_01`."""
-    return " ".join(word for word in words_of(name) if not role_of_word(word))
 
 
 def _affixed(masks: Sequence[Entry], images: Sequence[Entry]) -> list[list[str]]:
@@ -205,17 +219,27 @@ def _with_several_kinds(by_image: dict[Entry, list[Entry]]) -> list[tuple[File, 
 
 def several_masks(odd: Sequence[tuple[File, File]], usual: Sequence[tuple[File, File]]) -> str:
     """The fault for masks of several kinds, given as (mask, image), with each reading's option."""
-    examples: dict[str, Path] = {}
+    examples: dict[str, tuple[File, File]] = {}
     for mask, image in [*usual, *odd[:_SAMPLE], *spread(odd, _SAMPLE)]:
-        examples.setdefault(pattern_of(mask, image), mask.path)
-    readings = [
-        f"{option('--masks', each)} reads only those like {examples[each].name}"
-        for each in list(examples)[:4]
-    ]
-    if len(examples) > 1 and len({path.suffix for path in examples.values()}) == 1:
+        examples.setdefault(pattern_of(mask, image), (mask, image))
+    masks, images = zip(*examples.values(), strict=True)
+
+    def chosen(pattern: str, files: Sequence[File]) -> list[File]:
+        with suppress(InputError):  # a name may have braces in it
+            return [entry.file for entry in Pattern(None, pattern).entries(files)]
+        return []
+
+    readings = []
+    for pattern, (mask, _) in list(examples.items())[:4]:
+        if others := [each for each in chosen(pattern, masks) if each != mask]:
+            readings.append(f"remove those like {others[0].relative}")
+        else:
+            readings.append(f"{option('--masks', pattern)} reads only those like {mask.relative}")
+    is_one_type = len({mask.suffix for mask in masks}) == 1
+    if masks[1:] and is_one_type and all(is_binary(mask.path) for mask in masks[:4]):
         for field, effect in (("{class}", "takes each kind as one class"), ("*", "combines them")):
-            if pattern := joined_pattern(list(examples), field):
-                readings.append(f"{option('--masks', pattern)} {effect}")
+            if (joined := joined_pattern(list(examples), field)) and not chosen(joined, images):
+                readings.append(f"{option('--masks', joined)} {effect}")
     mask, image = odd[min(1, len(odd) - 1)]
     return (
         f"{mask.path} may be a mask of {image.path} too, so the labels can be read in several "

@@ -16,6 +16,7 @@ from fcnkit.data.layouts.folders import CVAT_FILES, VOC_LISTS
 _SPLITS = ("train", "val", "eval", "test")
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json")
 _OTHER_TASKS = re.compile("(^|/)ImageSets/(Main|Layout|Action)/")
+_HEADER = re.compile(r"(?i)[\W_]*(id|image|file|name|path)\D*")
 _SPLIT_WORD = re.compile("(?i)" + "|".join(SPLIT_WORDS))
 _PICTURE = re.compile(
     rf"(?i)[^\t,;\"]+?(?:{'|'.join(map(re.escape, PICTURE_SUFFIXES))})(?![^\s,;\"])"
@@ -124,7 +125,6 @@ class _Lists:
                 self._layout.roles[file.path] = UNUSED
             elif file.path not in self._layout.roles and file.path.is_file():
                 for name, members in self._groups(file).items():
-                    self._layout.roles[file.path] = "split list"
                     lists[name][file] = members
         groups: Groups = {}
         for name, by_file in lists.items():
@@ -190,17 +190,15 @@ class _Lists:
             name for (name, _), each in zip(rows, targets, strict=True) if isinstance(each, Found)
         }
         for place, ((name, line), target) in enumerate(zip(rows, targets, strict=True)):
-            is_header = place == 0 and (
-                file.suffix != ".txt"
-                or re.fullmatch(r"(?i)[\W_]*(id|image|file|name|path)\D*", line)
+            is_header = place == 0 and (file.suffix != ".txt" or _HEADER.fullmatch(line))
+            is_known = target or self._search.images  # which may leave images out
+            is_empty_frame = self._has_empty_frames and is_known
+            is_unlabelled_split = name not in labelled and (
+                name == "test" or (target and name != "train")
             )
-            is_unlabelled = self._has_empty_frames or (name == "test" and name not in labelled)
             if isinstance(target, Found):
                 groups[name].append(target)
-            elif (
-                not (is_unlabelled and (target or name == "test" or self._search.images))
-                and not is_header
-            ):
+            elif not (is_header or is_empty_frame or is_unlabelled_split):
                 why = (
                     f"{file.path} has {line[:80]!r}, but there is no mask of that name; add the "
                     "mask or remove the entry"
