@@ -38,13 +38,17 @@ def model(tiny, tmp_path):
     return edited(tiny, tmp_path / "model.onnx", classes=SPEC.classes, margin=32)
 
 
-@pytest.mark.parametrize("options", [{}, {"tile": 128}, {"max_side": 256}, {"threads": 2}])
+@pytest.mark.parametrize("options", [{}, {"tile": 128}, {"threads": 2}])
 def test_it_follows_its_definition(model, options):
     images = [blocks((3, 4), seed) for seed in range(3)]
     results = Segmenter(model, "cpu", uncertainty=True, **options).batch(images)
-    size = Size(*images[0].shape[:2]).shrunk(options.get("max_side"))
-    expected = [by_definition(tiny_scores(resize_image(each, size)[None])[0]) for each in images]
+    expected = [by_definition(tiny_scores(image[None])[0]) for image in images]
     assert [each.uncertainty for each in results] == pytest.approx(expected, rel=0.05)
+
+
+def test_a_shrunk_image_has_that_of_the_size_it_ran_at(model):
+    segment, image = Segmenter(model, "cpu", uncertainty=True, max_side=64), noise((96, 128), 0)
+    assert segment(image).uncertainty == segment(resize_image(image, Size(48, 64))).uncertainty
 
 
 @pytest.mark.parametrize("max_side", [None, 64])

@@ -17,7 +17,6 @@ from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
 from fcnkit.runtime.engines.base import Run
-from fcnkit.runtime.uncertainty import doubt_of
 
 if TYPE_CHECKING:
     from fcnkit.runtime.engines.gpu.arrays import DeviceArray
@@ -72,6 +71,8 @@ class Segmentation:
     @cached_property
     def uncertainty(self) -> float | None:
         """Higher where the mask is more likely wrong. None if the model gives only a mask."""
+        from fcnkit.runtime.uncertainty import doubt_of
+
         if not self._gives_uncertainty:
             raise InputError("the scores were not kept; open the Segmenter with uncertainty=True")
         doubt = doubt_of(self._run, self.spec)
