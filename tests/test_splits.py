@@ -34,6 +34,22 @@ def test_one_file_gives_every_images_split(tmp_path, name, content):
     assert reading(tmp_path) == expected(ITEMS)
 
 
+def test_a_table_with_a_title_and_a_row_with_no_split(tmp_path):
+    flat(tmp_path, ITEMS)
+    rows = ["Our images", "sep=;", "file;set", *(f"{i.name};{i.split}" for i in ITEMS)]
+    put(tmp_path / "meta.csv", "\n".join(rows))
+    assert reading(tmp_path) == expected(ITEMS)
+    put(tmp_path / "meta.csv", "\n".join([*rows[:-1], "p6;tets"]))
+    assert "'p6;tets', which gives no split" in reading(tmp_path)
+
+
+def test_a_log_is_no_list_of_numbered_images(tmp_path):
+    items = items_named(lambda number, _: str(number))
+    WRITERS["split first"](tmp_path, items)
+    put(tmp_path / "train_log.txt", "1 0.53\n2 0.41\n3 0.38")
+    assert reading(tmp_path) == expected(items)
+
+
 def test_splits_that_cannot_be_read_are_a_fault(tmp_path):
     flat(tmp_path, ITEMS)
     put(tmp_path / "train_test_split.txt", "\n".join(f"{i.name} {i.number % 2}" for i in ITEMS))

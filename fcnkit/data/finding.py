@@ -8,7 +8,7 @@ from pathlib import Path
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import missing_file
 from fcnkit.data.files.inventory import File, group_by_form, shared_folders
-from fcnkit.data.files.names import split_of
+from fcnkit.data.files.names import MASK, role_of, split_of
 from fcnkit.data.labels.drawing import Drawing
 from fcnkit.data.layouts.base import EVERY_SPLIT, Layout, Search
 from fcnkit.data.layouts.class_files import read_own_classes
@@ -84,13 +84,14 @@ def _refuse_broken_links(files: Iterable[File]) -> None:
 
 
 def _better_top(search: Search, layout: Layout) -> tuple[str, ...] | None:
-    """The folder that holds every pair, if stray pictures outside it made it seem a split."""
+    """The folder that holds every pair, if stray pictures outside it gave its name a meaning."""
     top = shared_folders(
         file for each in layout.found for file in (each.image, each.labels) if file
     )
-    if not split_of(top[len(search.top) :]) or has_unlabelled_train(layout, search):
-        return None
-    return top
+    unseen = top[len(search.top) :]
+    if split_of(unseen):
+        return None if has_unlabelled_train(layout, search) else top
+    return top if layout.pairs and role_of(unseen) == MASK else None
 
 
 def _give_roles(layout: Layout) -> None:

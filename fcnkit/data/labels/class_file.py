@@ -41,6 +41,7 @@ _ROW_FORMS = [
         (_NAME, _COLOUR), (_ID + r"[.)]?", _NAME), (_NAME, _ID),
     )
 ]  # fmt: skip
+_NUMBER_CELL = re.compile(r"(^|[\t,;])\s*[\d.]+\s*($|[\t,;])")
 _BRACKETED = re.compile(r"[(\[]\s*(\d+)[,\s]+(\d+)[,\s]+(\d+)\s*[)\]]")
 
 Row = Mapping[str, Any]  # with a "name", and perhaps an "id" and a "colour"
@@ -105,7 +106,9 @@ def _id(row: Row) -> int:
 def _colour(value: object) -> Colour:
     if match := re.fullmatch("#?([0-9a-fA-F]{6})", str(value).strip()):
         red, green, blue = bytes.fromhex(match[1])
-    elif len(parts := re.findall(r"[\d.]+", str(value))) == 3 and "." not in "".join(parts):
+    elif len(
+        parts := re.findall(r"[\d.]+", re.sub(r"\.0\b", "", str(value)))
+    ) == 3 and "." not in "".join(parts):
         red, green, blue = map(int, parts)
     else:
         raise InputError(f"the colour {str(value)[:40]!r} must be r,g,b or #rrggbb")
@@ -155,7 +158,7 @@ def _rows_by_form(lines: Sequence[str]) -> list[Row] | None:
         rows: list[Row] = [match.groupdict() for line in lines if (match := form.fullmatch(line))]
         # `type 1` and `type 2` are names.
         if rows and len(rows) == len(lines) == len({row["name"] for row in rows}):
-            if all(re.search(r"[\t,;]\s*[\d.]+$|^[\d.]+\s*[\t,;]", row["name"]) for row in rows):
+            if all(re.search(_NUMBER_CELL, row["name"]) for row in rows):
                 raise InputError("it has several columns of numbers; add a header, such as id,name")
             return rows
     return None

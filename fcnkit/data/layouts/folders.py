@@ -1,6 +1,7 @@
 """Masks that are picture files: in a known tool's folders, or told by their names or content."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from fcnkit.data.files.names import (
     ends_as_a_mask,
     is_derived,
     role_of,
+    words_of,
 )
 from fcnkit.data.files.patterns import Entry, Pattern
 from fcnkit.data.labels.class_list import ClassList
@@ -154,7 +156,11 @@ def is_marked_as_a_mask(entry: Entry) -> bool:
 
 def _masks_by_content(search: Search, entries: list[Entry]) -> list[Entry]:
     """The groups of files that look like masks, and whose names fit the others' by one rule."""
-    groups = [group for files, group in _by_form(entries) if are_other_masks(search, files)]
+    by_kind: dict[object, list[Entry]] = defaultdict(list)
+    for place, (files, group) in enumerate(_by_form(entries)):
+        if are_other_masks(search, files):  # single files go together if they end alike
+            by_kind[place if group[1:] else str(words_of(group[0].name)[-1:])] += group
+    groups = list(by_kind.values())
     masks = [entry for group in groups for entry in group]
     images = _images(search, masks, None)
     if not masks or all(matches := match(masks, images)):
@@ -166,9 +172,8 @@ def _masks_by_content(search: Search, entries: list[Entry]) -> list[Entry]:
     for group in sorted(groups, key=len, reverse=True):
         before, own = spread(kept, 20), spread(group, 20)
         matches = match([*before, *own], images)
-        fits = any(matches[len(before) :]) and 2 * sum(map(bool, matches[: len(before)])) >= len(
-            before
-        )
+        spoils_the_rule = 2 * sum(map(bool, matches[: len(before)])) < len(before)
+        fits = any(matches[len(before) :]) and not spoils_the_rule
         # If `train/a/*_b.png` are masks, so are `val/a/*_b.png`, even with no images.
         kind = plain_folders(group[0].folders), re.sub(r"\d+", "", group[0].name)
         if fits or kind in kinds:
@@ -223,7 +228,9 @@ def _without_other_masks(
         or entry.file.folders in folders
         or role_of(entry.file.folders) == IMAGE
     ]
-    return max(photos, likely, key=lambda images: sum(map(bool, match(masks, images))))
+    # They may add pairs, but change none.
+    both = zip(match(masks, photos), match(masks, likely), strict=True)
+    return likely if all(before == after for before, after in both if before) else photos
 
 
 def _without_unused(

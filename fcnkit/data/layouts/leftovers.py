@@ -1,14 +1,15 @@
 """The files that no layout used. Those that could change the labels are faults."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from fcnkit.core.checksums import is_unchanged
 from fcnkit.data.files.inventory import File, group_by_form
-from fcnkit.data.files.names import MASK, is_derived
+from fcnkit.data.files.names import MASK, is_derived, read_name
 from fcnkit.data.files.patterns import Entry
 from fcnkit.data.layouts.base import EVERY_SPLIT, Layout, Search, spread
 from fcnkit.data.layouts.folders import are_other_masks
-from fcnkit.data.layouts.pairing import extended_name, match, plain_folders, several_masks
+from fcnkit.data.layouts.pairing import extended_name, match, several_masks
 from fcnkit.runtime.segmentation import MASK_KIND
 
 LEFT_OVER = "left over"
@@ -68,12 +69,14 @@ def _other_masks(layout: Layout, search: Search) -> Iterator[tuple[File, File]]:
         for file in search.files
         if file.is_picture and roles.get(file.path, "image") == "image"
     ]
-    # Where each sample has a folder, that is its name.
+    sharing = Counter(file.folders for file in pictures if file.path in roles)
+    # Where each image has a folder, that is its name.
     by_stem = {
         name: file
         for file in pictures
         if file.path in roles
-        for name in (*plain_folders(file.folders[-1:]), file.stem)
+        for name in (*file.folders[-1:], file.stem)
+        if name == file.stem or (sharing[file.folders] == 1 and not read_name(name).split)
     }
     masks: list[Entry] = []
     for files in group_by_form(pictures).values():

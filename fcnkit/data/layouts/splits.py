@@ -17,12 +17,14 @@ _SPLITS = ("train", "val", "eval", "test")
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json")
 _OTHER_TASKS = re.compile("(^|/)ImageSets/(Main|Layout|Action)/")
 _HEADER = re.compile(r"(?i)[\W_]*(id|image|file|name|path)\D*")
+_MEASUREMENT = re.compile(r"\d+[\s,;].*\d\.\d")
 _SPLIT_WORD = re.compile("(?i)" + "|".join(SPLIT_WORDS))
 _PICTURE = re.compile(
     rf"(?i)[^\t,;\"]+?(?:{'|'.join(map(re.escape, PICTURE_SUFFIXES))})(?![^\s,;\"])"
 )
 
 Groups = dict[str, list[Found]]
+Row = tuple[str | None, str]  # an entry's split, and its line
 
 
 def assign_splits(layout: Layout, search: Search) -> None:
@@ -161,19 +163,24 @@ class _Lists:
         words = words_of(file.stem)
         if not is_sure and (file.stem in self._search.stems or {"class", "classes"} & {*words}):
             return {}
-        rows: list[tuple[str | None, str]] = []
+        is_wanted = "default" in words or "split" in file.stem.lower()
         try:
-            rows = _rows(file, split, "default" in words or "split" in file.stem.lower())
+            rows = _rows(file, split, is_wanted)
         except InputError:
-            if is_sure:
+            if is_sure or (file.suffix != ".json" and (is_wanted or (split and "list" in words))):
                 raise
+            return {}
+        if not is_sure and not is_wanted and _is_a_log([line for _, line in rows]):
+            return {}
         targets = [self._target(line, file, name) for name, line in rows]
         if not is_sure and 2 * sum(each is not None for each in targets) <= len(rows):
             return {}
-        if rows and rows[0][0] is None and file.stem != "default":
+        if file.stem == "default":
+            rows = [(file.stem, line) for _, line in rows]
+        if rows and not any(name for name, _ in rows):
             self._refuse_unread(file)
             return {}
-        return self._sorted(file, [(name or file.stem, line) for name, line in rows], targets)
+        return self._sorted(file, rows, targets)
 
     def _refuse_unread(self, file: File) -> None:
         if not any(each.split for each in self._layout.found):
@@ -182,30 +189,33 @@ class _Lists:
                 "list them in train.txt and val.txt instead, and remove it"
             )
 
-    def _sorted(
-        self, file: File, rows: list[tuple[str, str]], targets: list[Found | File | None]
-    ) -> Groups:
+    def _sorted(self, file: File, rows: list[Row], targets: list[Found | File | None]) -> Groups:
         groups: Groups = defaultdict(list)
-        labelled = {
-            name for (name, _), each in zip(rows, targets, strict=True) if isinstance(each, Found)
-        }
-        for place, ((name, line), target) in enumerate(zip(rows, targets, strict=True)):
-            is_header = place == 0 and (file.suffix != ".txt" or _HEADER.fullmatch(line))
-            is_known = target or self._search.images  # which may leave images out
-            is_empty_frame = self._has_empty_frames and is_known
-            is_unlabelled_split = name not in labelled and (
-                name == "test" or (target and name != "train")
-            )
-            if isinstance(target, Found):
+        entries = list(zip(rows, targets, strict=True))
+        labelled = {name for (name, _), target in entries if isinstance(target, Found)}
+        for place, ((name, line), target) in enumerate(entries):
+            start = f"{file.path} has {line[:80]!r}"
+            if not name:  # a title, or a row with no split
+                if isinstance(target, Found):
+                    why = f"{start}, which gives no split; write train, val or test"
+                    self._layout.faults[EVERY_SPLIT].append(why)
+            elif isinstance(target, Found):
                 groups[name].append(target)
-            elif not (is_header or is_empty_frame or is_unlabelled_split):
+            elif place == 0 and (file.suffix != ".txt" or _HEADER.fullmatch(line)):
+                continue
+            elif not self._may_lack_labels(name, bool(target), name in labelled):
                 why = (
-                    f"{file.path} has {line[:80]!r}, but there is no mask of that name; add the "
-                    "mask or remove the entry"
+                    f"{start}, but there is no mask of that name; add the mask or remove the entry"
                 )
                 groups[name].append(Found(why, None, file, name))
         self._layout.roles[file.path] = "split list"
         return groups
+
+    def _may_lack_labels(self, split: str, has_image: bool, has_others: bool) -> bool:
+        """A whole held-out split may be unlabelled, or single frames of some tools' exports."""
+        if not has_others and (split == "test" or (has_image and split != "train")):
+            return True
+        return self._has_empty_frames and (has_image or bool(self._search.images))
 
     @cached_property
     def _has_empty_frames(self) -> bool:
@@ -242,7 +252,7 @@ class _Lists:
         return None
 
 
-def _rows(file: File, split: str | None, is_wanted: bool) -> list[tuple[str | None, str]]:
+def _rows(file: File, split: str | None, is_wanted: bool) -> list[Row]:
     """Each entry, with its split: from a column, a key or the file's name."""
     if not (split or is_wanted or _SPLIT_WORD.search(head_of(file.path).decode(errors="replace"))):
         return []
@@ -263,6 +273,13 @@ def _rows(file: File, split: str | None, is_wanted: bool) -> list[tuple[str | No
         lines = [line.partition(",")[2] or line for line in lines]
     cells = (re.split(r'[\s,;"]+', line.lower()) for line in lines)
     column = [next(filter(None, map(SPLIT_WORDS.get, each)), None) for each in cells]
-    if all(column[1:]) and len(set(column[1:])) > 1:
-        return [(name, line) for name, line in zip(column, lines, strict=True) if name]
+    if 2 * sum(map(bool, column)) >= len(lines) and len({*column} - {None}) > 1:
+        return list(zip(column, lines, strict=True))
     return [(split, line) for line in lines if split or is_wanted]
+
+
+def _is_a_log(lines: list[str]) -> bool:
+    """Its rows are numbered, as images may be, and hold measurements."""
+    return 2 * sum(bool(_MEASUREMENT.match(line)) for line in lines) > len(lines) and not (
+        _HEADER.fullmatch(lines[0])
+    )
