@@ -17,9 +17,14 @@ from fcnkit.core.sizes import Size
 from fcnkit.data.video import Format, Frame
 from fcnkit.data.video_writer import video_writer
 from fcnkit.measure.latency import race
-from fcnkit.workflows.predict_video import predict_video
+from fcnkit.workflows.predict.video import predict_video
 
 FRAMES, HD = 10, Size(720, 1280)
+
+
+def figures(result):
+    return {"areas": result.areas}
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -43,12 +48,13 @@ if __name__ == "__main__":
     frames = [np.roll(image, 9 * step, axis=1) for step in range(FRAMES)]
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "in.mp4"), Path(folder, "out.mp4")
+        paths = {"overlay": target, "records": target.with_suffix(".jsonl")}
         with video_writer(source, Format(Fraction(25), HD.height, None)) as write:
             for step, frame in enumerate(frames):
                 write(Frame(frame, Fraction(step, 25)))
         calls = {
             "stream": lambda: deque(segment.stream(frames), 0),
-            "video": partial(predict_video, segment, str(source), target, None),
+            "video": partial(predict_video, segment, str(source), paths, None, figures),
         }
         stream, video = (each.p50_ms / FRAMES for each in race(calls, 2, 0, warm_up=0).values())
     print(

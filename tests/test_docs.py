@@ -10,11 +10,13 @@ import pytest
 import torch
 from PIL import Image
 
+from fcnkit import Segmenter
 from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
 from tests import their_networks as theirs
 from tests.helpers import CHECKOUT, fcnkit, write_video
 from tests.test_distillation import tiny_teacher
+from tests.test_geotiff import write as write_geotiff
 from tests.test_import import from_jetson, made, save_onnx
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -45,6 +47,7 @@ def workplace(tmp_path, monkeypatch, demo_checkpoint):
         shutil.copytree("more/JPEGImages", name)
     for name in ("street.jpg", "extra.jpg"):
         shutil.copy("photos/frame000.jpg", name)
+    write_geotiff(Path("mosaic.tif"), np.asarray(Image.open("street.jpg")))
     write_video("drive.mp4", [np.asarray(Image.open("street.jpg"))] * 2, [0, 40])
     for suffix in (".pt", ".onnx"):
         shutil.copy(demo_checkpoint.with_suffix(suffix), ".")
@@ -75,6 +78,11 @@ def test_the_commands_run(page, workplace):
 def test_the_readmes_python_runs(workplace):
     exec(blocks(PAGES[0], "python"), {"frames": ["street.jpg"] * 2})
     assert Path("mask.png").is_file()
+
+
+def test_the_python_about_regions_runs(workplace, capsys):
+    exec(blocks(CHECKOUT / "docs/regions.md", "python"), {"Segmenter": Segmenter})
+    assert 0 < float(capsys.readouterr().out.split()[-1]) < 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

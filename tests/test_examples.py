@@ -1,6 +1,7 @@
 """Each program in examples/ gives the Python mask."""
 
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -29,6 +30,21 @@ def test_the_camera_loop(tiny, tmp_path):
     rgb, bgr = (Segmenter(tiny).batch(frames, channels=order) for order in ("rgb", "bgr"))
     right, wrong = ([max(each.areas, key=each.areas.get) for each in found] for found in (rgb, bgr))
     assert shown.split()[1::2] == right != wrong
+
+
+def test_steering(tiny, tmp_path):
+    segment, corners = Segmenter(tiny), itertools.product((5, 250), repeat=3)
+    seen = {segment(np.full((32, 32, 3), rgb, np.uint8)).regions()[0].name: rgb for rgb in corners}
+    (ground, obstacle, *_), colours = seen, list(seen.values())
+    frames = np.full((5, 96, 192, 3), colours[2], np.uint8)
+    frames[0, 48:, :64] = frames[1, 48:, 128:] = frames[2:4, 48:] = colours[0]
+    frames[2, :32, 80:112] = frames[3, 48:80, 80:112] = colours[1]  # far, then close
+    video = write_video(tmp_path / "a.mp4", frames, range(0, 200, 40))
+    lines = run(
+        sys.executable, EXAMPLES / "steer.py", tiny, video, ground, obstacle, folder=tmp_path
+    )
+    expected = ["left", "right", "ahead", f"stop: {obstacle}", f"stop: no {ground}"]
+    assert [line.partition(" ")[2] for line in lines.splitlines()] == expected
 
 
 def test_the_http_service(tiny):

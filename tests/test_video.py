@@ -1,4 +1,5 @@
 import http.server
+import json
 import subprocess
 import sys
 import threading
@@ -9,11 +10,13 @@ from functools import partial
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 from fcnkit import InputError, Segmenter
 from fcnkit.core.urls import shown_name
 from fcnkit.data.video import Format, Frame, Video, is_live
 from fcnkit.data.video_writer import recorder
+from fcnkit.runtime.regions.specks import without_specks
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import edited, fcnkit, write_video
 
@@ -54,13 +57,49 @@ def test_the_overlay_keeps_timing_and_rotation(tiny, tmp_path, size, rotation):
     assert np.abs(np.array(overlays, int) - expected).mean() < 5
 
 
+def test_each_frame_has_a_record_and_on_request_a_mask(tiny, tmp_path):
+    source = write_video(tmp_path / "a.mp4", frames(), TIMES)
+    fcnkit("predict", tiny, source, "-o", tmp_path / "plain")
+    assert not list(tmp_path.rglob("*.png"))
+    fcnkit("predict", tiny, source, "-o", tmp_path, "--format", "png", "--min-area", 30)
+    records = list(map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines()))
+    assert [(each["frame"], 1000 * each["time"]) for each in records] == list(enumerate(TIMES))
+    for record, result in zip(records, Segmenter(tiny).batch(played_frames(source)), strict=True):
+        result.mask[:] = without_specks(result.mask, 30)
+        assert np.array_equal(Image.open(tmp_path / f"a.masks/{result.index:06}.png"), result.mask)
+        assert record["areas"] == {name: share for name, share in result.areas.items() if share}
+        assert [(each["name"], each["area"], *each["box"]) for each in record["regions"]] == [
+            (each.name, each.area, *each.box) for each in result.regions()
+        ]
+
+
+def test_the_overlay_has_a_legend_of_the_classes_in_view(tiny, tmp_path):
+    picture = np.full((160, 320, 3), (30, 60, 120), np.uint8)
+    source = write_video(tmp_path / "a.mp4", [picture], [0])
+    fcnkit("predict", tiny, source, "-o", tmp_path)
+    ((overlay,), result) = played_frames(tmp_path / "a.overlay.mp4"), Segmenter(tiny)(picture)
+    differs = np.abs(overlay - result.overlay().astype(int)).max(axis=2) > 20
+    assert differs[-20:, :30].mean() > 0.5
+    assert not differs[:130].any()
+    assert not differs[:, 64:].any()
+    swatch = result.spec.palette[result.mask[0, 0]]
+    assert np.abs(overlay[-12, 12] - np.array(swatch)).max() < 20
+
+
+def played_frames(path):
+    return list(played(path))[1]
+
+
 def test_a_cut_short_video_is_reported_and_the_rest_are_done(tiny, tmp_path):
     whole = write_video(tmp_path / "whole.mp4", frames(), TIMES, movflags="faststart")
     (tmp_path / "short.mp4").write_bytes(whole.read_bytes()[:-60])
     (tmp_path / "text.mp4").write_text("no video")
     done = fcnkit("predict", tiny, tmp_path, "-o", tmp_path / "out", "--json", status=1).json
     assert len(done["failed"]) == 2
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["whole.overlay.mp4"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "whole.overlay.mp4",
+        "whole.jsonl",
+    }
 
 
 def test_a_stream_url_and_its_secrets(tiny, tmp_path):
@@ -81,7 +120,7 @@ def test_a_stream_url_and_its_secrets(tiny, tmp_path):
 
 def test_ctrl_c_keeps_what_a_camera_gave(tiny, tmp_path, monkeypatch):
     from fcnkit.data import video
-    from fcnkit.workflows import predict_video
+    from fcnkit.workflows.predict import video as predict_video
 
     class Camera(video.Video):
         """A file in the place of the device."""
@@ -97,7 +136,8 @@ def test_ctrl_c_keeps_what_a_camera_gave(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(predict_video, "Video", Camera)
     for _ in range(2):
         fcnkit("predict", tiny, 0, "-o", tmp_path / "out")
-    assert [next(played(path)) for path in (tmp_path / "out").iterdir()] == [(0,), (0,)]
+    assert [next(played(path)) for path in (tmp_path / "out").glob("*.mp4")] == [(0,), (0,)]
+    assert [len(path.read_text().splitlines()) for path in tmp_path.glob("out/*.jsonl")] == [1, 1]
 
 
 def test_what_counts_as_live(tmp_path, monkeypatch):

@@ -61,14 +61,21 @@ def has_fewer_bits(values: Percentiles, value_range: Range) -> bool:
 
 
 def to_8_bits(levels: NDArray[np.uint16], spec: ModelSpec | None, name: str) -> NDArray[np.uint8]:
-    value_range = spec.value_range if spec else None
+    check_fits(levels, spec, name)
+    return in_8_bits(levels, spec)
+
+
+def check_fits(levels: NDArray[np.uint16], spec: ModelSpec | None, name: str) -> None:
     values = percentiles(levels)
     if values is not None and (fault := _misfit(values, spec)):
         raise InputError(
             f"{name} has 16-bit values from about {values[0]} to {values[-1]}, {fault}. Scale it "
             "to uint8 so that it looks like the training images, or train on images like it"
         )
-    return _table(value_range or (0, _TOP))[levels]
+
+
+def in_8_bits(levels: NDArray[np.uint16], spec: ModelSpec | None) -> NDArray[np.uint8]:
+    return _table((spec and spec.value_range) or (0, _TOP))[levels]
 
 
 def _misfit(values: Percentiles, spec: ModelSpec | None) -> str | None:

@@ -39,6 +39,7 @@ _FIELDS = {
     ".xml": _MARKUP,
     ".json": _JSON,
     ".geojson": _JSON,
+    ".tif": _Field(lambda text: text),  # readers follow offsets, and none leads here
     ".mp4": _Field(lambda text: struct.pack(">I4s", len(text) + 8, b"free") + text),
     ".onnx": _Field(lambda text: b"\x32" + bytes([len(text)]) + text),  # the model's doc_string
 }

@@ -8,6 +8,7 @@ import filecmp
 import itertools
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ PathLike = str | os.PathLike[str]
 CACHE_VARIABLE = "FCNKIT_CACHE"
 MAX_FILES = 2_000_000
 SCRATCH = "scratch"  # the kind of a cache entry or a running job's state, which is always replaced
+_COPY = "copy"  # the kind of a file that keeps its bytes, and so gets no checksum
 
 
 def cache_folder() -> Path:
@@ -95,14 +97,15 @@ def atomic_write(path: PathLike, kind: str = "") -> Iterator[BinaryIO]:
             yield file
             file.flush()
             loses_nothing = kind == SCRATCH or _have_same_bytes(draft, path)
-            add_checksum(file, path.suffix, kind)
+            if kind != _COPY:
+                add_checksum(file, path.suffix, kind)
             file.flush()
             os.fsync(file.fileno())
         if not loses_nothing:
             make_room(path, kind)
         os.replace(draft, path)
     except OSError as error:
-        raise _unwritable(path, error.strerror or str(error)) from error
+        raise unwritable(path, error.strerror or str(error)) from error
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -111,6 +114,20 @@ def atomic_write(path: PathLike, kind: str = "") -> Iterator[BinaryIO]:
 def write_bytes(path: PathLike, content: bytes, kind: str = "") -> None:
     with atomic_write(path, kind) as file:
         file.write(content)
+
+
+def copy_file(source: Path, path: Path) -> None:
+    """Byte for byte. Nothing is written if the copy is already there."""
+    if not _have_same_bytes(source, path):
+        with open(source, "rb") as original, atomic_write(path, _COPY) as file:
+            shutil.copyfileobj(original, file)
+
+
+def check_copy(source: Path, path: Path) -> None:
+    """Another image of that name may have labels beside it, so it is never set aside."""
+    check_output(path, (path.suffix.lower(),))
+    if not (may_replace(path, _COPY) or _have_same_bytes(source, path)):
+        raise InputError(f"{path} exists, and is not a copy of {source}; give -o another folder")
 
 
 def may_replace(path: Path, kind: str) -> bool:
@@ -164,10 +181,10 @@ def check_output(path: Path, suffixes: tuple[str, ...], *inputs: Path) -> None:
     if not folder.exists():
         raise missing_file(folder)
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise _unwritable(path, f"{folder} is not a writable folder")
+        raise unwritable(path, f"{folder} is not a writable folder")
 
 
-def _unwritable(path: Path, cause: str) -> InputError:
+def unwritable(path: Path, cause: str) -> InputError:
     return InputError(f"cannot write {path}: {cause}; choose another place or make room")
 
 

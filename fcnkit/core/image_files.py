@@ -105,6 +105,20 @@ def read_levels(
             return _decode(image, bands, name)
 
 
+def is_georeferenced(path: Path) -> bool:
+    """A TIFF that says where it lies, in its tags or in a world file. False if it is damaged."""
+    if path.suffix.lower() not in TIFF_SUFFIXES:
+        return False
+    from fcnkit.core.tiff import states_its_place
+
+    try:
+        return states_its_place(path) or any(
+            path.with_suffix(end).is_file() for end in (".tfw", ".TFW", f"{path.suffix}w", ".wld")
+        )
+    except ValueError:
+        return False
+
+
 def check_bands_apply(bands: Bands | None, images: Iterable[Path]) -> None:
     if bands and not any(path.suffix.lower() in TIFF_SUFFIXES for path in images):
         raise InputError("--bands chooses bands of TIFF files, and no image is one; drop it")

@@ -47,12 +47,16 @@ def as_rgb(levels: Levels, spec: ModelSpec | None, name: str = "the image") -> P
 
 def pick_bands(levels: Levels, bands: Bands, name: str) -> Levels:
     """HxWxN to HxWx3. Bands count from 1, as in GDAL."""
-    if max(bands) > levels.shape[2]:
+    check_bands(bands, levels.shape[2], name)
+    return np.stack([levels[..., band - 1] for band in bands], axis=2)
+
+
+def check_bands(bands: Bands, count: int, name: str) -> None:
+    if max(bands) > count:
         raise InputError(
-            f"{name} has no band {max(bands)}, only {levels.shape[2]} in all, and the chosen "
+            f"{name} has no band {max(bands)}, only {count} in all, and the chosen "
             f"bands are {','.join(map(str, bands))}; choose others with --bands (bands= in Python)"
         )
-    return np.stack([levels[..., band - 1] for band in bands], axis=2)
 
 
 def pad_into(target: Pixels, images: Pixels, colour: Colour) -> None:

@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -23,7 +24,8 @@ _COLOUR_BANDS = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETR
 _PILLOW_CODECS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.JPEG, COMPRESSION.ZSTD)
 _ORIENTATION = 274
 _GDAL_NODATA = 42113
-_GEO_TAGS = (33550, 33922, 34264, 34735, 42112, _GDAL_NODATA)  # GeoTIFF's, then GDAL's own
+_PLACE_TAGS = (33550, 33922, 34264, 34735, 50844)  # GeoTIFF's, and a satellite camera's model
+_GEO_TAGS = (*_PLACE_TAGS, 42112, _GDAL_NODATA)  # with GDAL's own
 _UNSPECIFIED = (0,)  # an extra sample that is not alpha
 _MAX_BANDS_AT_THE_LIMIT = 4  # an image with more must have fewer pixels
 
@@ -53,10 +55,7 @@ class TiffImage:
             if page.photometric not in _COLOUR_BANDS or page.bitspersample in (1, 2, 4):
                 return None
             if page.dtype is None or page.dtype.kind not in "ui" or page.dtype.itemsize > 2:
-                raise InputError(
-                    f"{self._name} has {page.dtype} pixels, whose range is unknown; "
-                    "save it with 8 or 16 bits"
-                )
+                raise unknown_range(self._name, page.dtype)
             # tifffile cannot decode the separate planes of RGB as JPEG.
             is_jpeg = page.compression == COMPRESSION.JPEG
             if (is_jpeg or self._lacks_codec()) and self._is_plain_photo():
@@ -149,36 +148,56 @@ class TiffImage:
         """One grey band or three colours, without alpha. No other band is ever dropped."""
         count, extra = levels.shape[2], self._page.extrasamples
         if count in (2, 4) and extra[-1:] != _UNSPECIFIED:
-            if self._declares_alpha() or _looks_like_alpha(levels[..., -1]):
+            if self._declares_alpha() or looks_like_alpha(levels[..., -1]):
                 count -= 1
         elif count == 3 and any(extra):  # grey with two masks
             count = 0
         if count not in (1, 3):
-            count = levels.shape[2]
-            raise InputError(
-                f"{self._name} has {count} bands, and a model takes three; choose them with "
-                f"--bands (bands= in Python), such as --bands {'1,2,3' if count > 2 else '1,1,1'}"
-            )
+            raise too_many_bands(self._name, levels.shape[2])
         return levels[..., 0] if count == 1 else levels[..., :3]
 
     def _from_black(self, levels: Levels) -> Levels:
         """Unsigned values in which 0 is black, as are the pixels with no data."""
         page = self._page
-        if page.nodata and levels.dtype != np.uint8:
-            levels = np.where(levels == page.nodata, 0, levels).astype(levels.dtype, copy=False)
-        if levels.dtype.kind == "i":
-            if levels.min() < 0:
-                raise InputError(
-                    f"{self._name} has negative values, down to {levels.min()}; "
-                    "save it with unsigned pixels of 8 or 16 bits"
-                )
-            levels = levels.astype(f"u{levels.itemsize}")
+        levels = without_sign(levels, page.nodata, self._name)
         if page.photometric == PHOTOMETRIC.MINISWHITE:
             return levels.dtype.type((1 << page.bitspersample) - 1) - levels
         return levels
 
 
-def _looks_like_alpha(band: Levels) -> bool:
+def states_its_place(path: Path) -> bool:
+    with _damage_as_value_error(), TiffFile(path) as file:
+        return any(tag in file.pages.first.tags for tag in _PLACE_TAGS)
+
+
+def without_sign(levels: Levels, nodata: float | None, name: str) -> Levels:
+    """Unsigned, and black where there is no data. Bytes stay as they are."""
+    if nodata and levels.dtype != np.uint8:
+        levels = np.where(levels == nodata, 0, levels).astype(levels.dtype, copy=False)
+    if levels.dtype.kind != "i":
+        return levels
+    if levels.min() < 0:
+        raise InputError(
+            f"{name} has negative values, down to {levels.min()}; "
+            "save it with unsigned pixels of 8 or 16 bits"
+        )
+    return levels.astype(f"u{levels.itemsize}")
+
+
+def unknown_range(name: str, dtype: object) -> InputError:
+    return InputError(
+        f"{name} has {dtype} pixels, whose range is unknown; save it with 8 or 16 bits"
+    )
+
+
+def too_many_bands(name: str, count: int) -> InputError:
+    return InputError(
+        f"{name} has {count} bands, and a model takes three; choose them with "
+        f"--bands (bands= in Python), such as --bands {'1,2,3' if count > 2 else '1,1,1'}"
+    )
+
+
+def looks_like_alpha(band: Levels) -> bool:
     """Most of the pixels that alpha shows are fully opaque; infrared varies like a photo."""
     return bool(2 * np.count_nonzero(band == band.max()) >= np.count_nonzero(band))
 

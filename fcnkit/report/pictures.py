@@ -1,6 +1,7 @@
 """Overlays with a legend, contact sheets, and grids of image, prediction and truth."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -23,6 +24,24 @@ def overlay_with_legend(result: Segmentation) -> Image.Image:
         if share
     ]
     return _with_legend(Image.fromarray(result.overlay()), entries)
+
+
+def overlay_with_inset_legend(result: Segmentation) -> Pixels:
+    """For a video, whose size must not change. A frame with no room for the legend has none."""
+    overlay, spec = result.overlay(), result.spec
+    shares = list(result.areas.values())
+    if entries := _entries([label for label in spec.foreground if shares[label]], spec):
+        legend = _legend_alone(overlay.shape[1], tuple(entries))[:, : overlay.shape[1]]
+        if 4 * len(legend) <= len(overlay):
+            overlay[-len(legend) :, : legend.shape[1]] = legend
+    return overlay
+
+
+@lru_cache(64)
+def _legend_alone(width: int, entries: tuple[tuple[str, Colour], ...]) -> Pixels:
+    """Without the white on its right."""
+    legend = np.asarray(_with_legend(Image.new("RGB", (width, 0)), entries))
+    return legend[:, : np.flatnonzero((legend < 255).any(axis=(0, 2)))[-1] + 2 * _GAP]
 
 
 def comparison_grid(

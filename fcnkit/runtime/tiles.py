@@ -15,7 +15,7 @@ from fcnkit.core.images import Floats, Pixels
 from fcnkit.core.sizes import GRID, Size, round_up
 from fcnkit.runtime.engines.base import Engine, FinishedRun, Run
 
-_SAMPLED_PIXELS = 1 << 23  # a larger image keeps only some of its coarse scores
+_MAX_SCORES = 1 << 17  # about how many of a class's coarse scores are kept
 
 
 class Span(NamedTuple):
@@ -56,7 +56,6 @@ def run_in_tiles(engine: Engine, rgb: Pixels, tile: Size, margin: int) -> Run:
     planes = np.empty((1, engine.spec.extra_planes, *size), np.float32)
     started: deque[tuple[Run, Span, Span]] = deque()
     scores: dict[int, list[Floats]] = {}  # of each row of tiles
-    step = math.ceil(math.sqrt(mask.size / _SAMPLED_PIXELS))
 
     def join(leaving: int) -> None:
         while len(started) > leaving:
@@ -65,10 +64,11 @@ def run_in_tiles(engine: Engine, rgb: Pixels, tile: Size, margin: int) -> Run:
             if planes.size:
                 planes[..., down.kept, across.kept] = run.extra()[..., down.inner, across.inner]
             if (coarse := run.scores()) is not None:
-                ratios = np.divide(coarse.shape[2:], run.masks().shape[1:])
+                stride = 2 ** round(math.log2(max(run.masks().shape[1:]) / max(coarse.shape[2:])))
+                step = math.ceil(math.sqrt(mask.size / _MAX_SCORES) / stride)
                 rows, columns = (
-                    slice(int(span.inner.start * ratio), math.ceil(span.inner.stop * ratio), step)
-                    for span, ratio in zip((down, across), ratios, strict=True)
+                    slice(span.inner.start // stride, -(-span.inner.stop // stride), step)
+                    for span in (down, across)
                 )
                 scores.setdefault(down.kept.start, []).append(coarse[..., rows, columns].copy())
 

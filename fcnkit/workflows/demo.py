@@ -19,7 +19,7 @@ from fcnkit.train.recipe import Recipe
 from fcnkit.train.run import train
 from fcnkit.train.start import Start
 from fcnkit.workflows.bench import Workload, bench
-from fcnkit.workflows.predict import predict
+from fcnkit.workflows.predict.run import predict
 from fcnkit.workflows.verify import Verdict, verify
 
 MARKER = ".fcnkit-demo"

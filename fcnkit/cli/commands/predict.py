@@ -16,8 +16,18 @@ def command(
             metavar="INPUT...", help="Images, folders, videos, a camera's number or a stream URL."
         ),
     ],
-    output: Annotated[Path, Option("--output", "-o", help="The folder for the masks.")],
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the results.")],
     engine: options.Engine = "auto",
+    format: Annotated[
+        str | None,
+        Option(
+            help="png: masks, also of a video's frames. cvat, labelme or coco: polygons to correct "
+            "in that tool. geojson: a GeoTIFF's regions.  [default: masks of images]"
+        ),
+    ] = None,
+    min_area: Annotated[
+        int, Option(min=0, help="Merge regions with fewer pixels into their largest neighbour.")
+    ] = 0,
     overlay: Annotated[
         bool, Option("--overlay", help="Also write NAME.overlay.jpg, with a legend.")
     ] = False,
@@ -32,13 +42,15 @@ def command(
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
-    """Write each image's mask, as a palette PNG of class ids, and each video's overlay.
+    """Write each image's mask or pre-labels, and each video's overlay and regions.
+
+    A mask is a palette PNG of class ids; that of a GeoTIFF is a GeoTIFF.
 
     Example: fcnkit predict fcn8s.onnx photos -o masks --overlay
     """
     from fcnkit.core.spec import parse_bands
     from fcnkit.runtime.engines.base import EngineOptions
-    from fcnkit.workflows.predict import predict
+    from fcnkit.workflows.predict.run import predict
 
     settings = EngineOptions(precision=precision, device=device, threads=threads)
     done = predict(
@@ -47,7 +59,10 @@ def command(
         output,
         engine,
         settings,
+        format=format,
         overlay=overlay,
+        min_area=min_area,
+        uncertainty=json,
         max_side=max_side,
         tile=tile,
         bands=parse_bands(bands),

@@ -5,7 +5,7 @@ points down. On each grid line, sorted along it, the nth edge of a region that a
 by the nth that leaves. So one sort links all the edges into rings, with the region on their right.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,9 +33,9 @@ class Rings(NamedTuple):
     region: Indices
 
 
-def label(mask: Pixels) -> tuple[NDArray[np.uint32], int]:
+def label(mask: Pixels) -> tuple[NDArray[Any], int]:
     """Each 8-connected region's number, from 1, and their count. Void is 0."""
-    import cc3d  # 40 ms that a plain mask need not pay
+    import cc3d  # which a plain mask need not wait for
 
     values = np.ascontiguousarray(mask + np.uint8(256 - VOID))  # which wraps void round to 0
     return cc3d.connected_components(values, connectivity=8, return_N=True, out_dtype=np.uint32)

@@ -1,0 +1,1 @@
+"""`predict`: masks, overlays, pre-labels and maps, from images, GeoTIFFs and videos."""
