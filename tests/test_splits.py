@@ -102,7 +102,7 @@ def test_labelled_test_images_are_not_trained_on_for_want_of_others(tmp_path):
     assert "'train' of" in reading(tmp_path)
 
 
-def test_patterns_outrank_what_is_recognised_and_the_model_remembers_them(tmp_path):
+def test_patterns_outrank_what_is_recognised_and_the_model_remembers_them(tmp_path, monkeypatch):
     WRITERS["CVAT XML"](tmp_path, ITEMS)
     for label, name in [(1, "big_leaf"), (2, "spot")]:
         region = lambda item, label=label: np.uint8(item.labels >= label).repeat(2, 0).repeat(2, 1)  # noqa: E731
@@ -113,8 +113,9 @@ def test_patterns_outrank_what_is_recognised_and_the_model_remembers_them(tmp_pa
     model = training_split(tmp_path, **options).spec
     assert str(tmp_path) not in str(model.to_dict())
     assert reading(tmp_path, model) == expected(ITEMS)
-    WRITERS["COCO"](tmp_path / "other", ITEMS)
-    assert reading(tmp_path / "other", model, resize_masks=False) == expected(ITEMS)
+    monkeypatch.chdir(tmp_path)
+    WRITERS["COCO"](tmp_path / "other", ITEMS[1:])
+    assert reading(tmp_path / "other", model) == expected(ITEMS[1:])
 
 
 def test_check_gives_every_file_one_role(tmp_path):

@@ -93,12 +93,20 @@ def _find(options: DataOptions, model: ModelSpec | None) -> tuple[Layout, DataOp
     options = remembered.with_settings(options, stored)
     if (again := remembered.with_paths(options, stored)) != options:
         with suppress(InputError):
-            if (layout := find_layout(again)).pairs:
+            layout = find_layout(again)
+            if layout.pairs and _lies_within(layout, options):
                 paths = {"--images": again.images, "--masks": again.masks}
                 words = (option(name, str(path)) for name, path in paths.items() if path)
                 layout.notes.append(f"the files are chosen as in training: {' '.join(words)}")
                 return layout, again
     return find_layout(options), options
+
+
+def _lies_within(layout: Layout, given: DataOptions) -> bool:
+    """A stored path may also exist in the working folder, and be another data set's."""
+    image, labels = layout.pairs[0].files[:2]
+    paths = ((image, given.images), (labels, given.masks))
+    return all(is_given or layout.root in path.parents for path, is_given in paths)
 
 
 def _classes(layout: Layout, options: DataOptions, model: ModelSpec | None) -> ClassList | None:

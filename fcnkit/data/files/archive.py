@@ -19,6 +19,13 @@ log = logging.getLogger("fcnkit")
 
 
 def unpacked(archive: Path) -> Path:
+    """The data set's folder: the archive's only one, if it has just that."""
+    folder = _unpack(archive)
+    inside = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
+    return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder
+
+
+def _unpack(archive: Path) -> Path:
     status = archive.stat()
     key = repr((archive.resolve(), status.st_size, status.st_mtime_ns)).encode()
     folder = cache_folder().absolute() / "zips" / hashlib.sha256(key).hexdigest()[:12]
