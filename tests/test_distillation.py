@@ -72,8 +72,8 @@ def test_the_cache_resuming_and_a_planted_val_image(data, tmp_path, monkeypatch)
     assert "6 model-labelled" in (tmp_path / "whole.html").read_text()
     assert sorted(tmp_path.glob("[dm]*/**/*")) == before
 
-    def stop(stored, path, write=resume.write_tensors):
-        write(stored, path)
+    def stop(stored, path, kind, write=resume.write_tensors):
+        write(stored, path, kind)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

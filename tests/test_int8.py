@@ -153,7 +153,7 @@ def test_calibration_is_bounded_and_apart_from_its_check(tmp_path, checkpoint):
     sides = [
         max(piece.shape) for piece in read_tiles([tmp_path / "large.jpg"], ModelSpec(["a", "b"]))
     ]
-    assert (len(sides), max(sides)) == (16, 512)
+    assert (len(sides), max(sides)) == (16, 500)
     for options, rule in (([], "needs --calibrate"), (["--calibrate", tmp_path], "at least 4")):
         assert rule in fcnkit("export", checkpoint, "--precision", "int8", *options, status=2).err
 

@@ -225,10 +225,10 @@ def test_a_broken_run_resumes_and_ends_where_an_unbroken_one_does(shapes, tmp_pa
     fcnkit(*arguments, tmp_path / "whole.pt")
     for fault, epoch, status in ((KeyboardInterrupt(), 2, 130), (OSError(28, "No space"), 4, 2)):
 
-        def fail(stored, target, fault=fault, epoch=epoch):
+        def fail(stored, target, kind, fault=fault, epoch=epoch):
             if len(stored["history"]) == epoch:
                 raise fault
-            write(stored, target)
+            write(stored, target, kind)
 
         monkeypatch.setattr(resume, "write_tensors", fail)
         fcnkit(*arguments, path, "--resume", status=status)

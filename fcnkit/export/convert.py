@@ -92,7 +92,7 @@ class Converter:
     ) -> ModelProto:
         graph, key = take_bytes(self._plain, self._spec), (target, *images)
         if key not in self._observed:
-            batches = read_tiles(images, self._spec)
+            batches = (pad(each, self._spec.padding) for each in read_tiles(images, self._spec))
             self._observed[key] = observe(graph, Int8Plan(graph, target).tensors, batches)
         return Int8Plan(graph, target, keep_float).apply(self._observed[key])
 

@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import FcnkitError, ModelError, require
 from fcnkit.runtime.graph.edit import assemble
-from fcnkit.runtime.process import after_fork, native_call, never_free_after_fork
+from fcnkit.runtime.process import NO_FORK, after_fork, native_call, never_free_after_fork
 
 CPU_PROVIDER = "CPUExecutionProvider"
 _LARGE_TENSOR, _PLAIN_TYPES = 1 << 14, (TensorProto.FLOAT, TensorProto.INT8, TensorProto.FLOAT16)
@@ -72,11 +72,11 @@ class LoadableGraph:
 def open_session(
     graph: bytes, name: str, options: Any = None, providers: Sequence[Any] = (CPU_PROVIDER,)
 ) -> Any:
-    with translated_errors(f"load {name}"):
+    with NO_FORK, translated_errors(f"load {name}"):
         session = onnxruntime().InferenceSession(
             graph, options or session_options(), providers=list(providers), enable_fallback=False
         )
-    never_free_after_fork(session)
+        never_free_after_fork(session)
     return session
 
 
@@ -85,8 +85,8 @@ class ForkSafeSession:
 
     def __init__(self, opener: Callable[[], Any]) -> None:
         self._opener, self._lock = opener, threading.Lock()
-        self._session = opener()
         after_fork(self._forget)
+        self._session = opener()
 
     def run(self, outputs: list[str] | None, inputs: dict[str, Any]) -> Any:
         with self._lock:

@@ -12,6 +12,8 @@ from typing import Any
 _fork_handlers = weakref.WeakKeyDictionary[Any, Callable[[Any], None]]()
 _forking = threading.local()
 
+NO_FORK = threading.RLock()  # hold it from making an object until its handler is registered
+
 
 def after_fork(method: Any) -> None:
     """Call a bound method in every forked child, for as long as its object lives."""
@@ -70,18 +72,21 @@ def native_call() -> AbstractContextManager[None]:
 
 def _before_fork() -> None:
     """Hold every owner, since the child drops other threads' objects before any handler runs."""
+    NO_FORK.acquire()
     owners = [reference() for reference in _fork_handlers.keyrefs()]
     _forking.owners = [owner for owner in owners if owner is not None]
 
 
 def _in_parent() -> None:
     _forking.owners = []
+    NO_FORK.release()
 
 
 def _in_child() -> None:
     for owner in _forking.owners:
         _fork_handlers[owner](owner)
     _forking.owners = []
+    NO_FORK.release()
 
 
 atexit.register(_daemon_calls.finish)

@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.image_files import read_image
-from fcnkit.core.images import Floats, Pixels, pad, resize_image
+from fcnkit.core.images import Floats, Pixels, resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import check_finite
@@ -45,18 +45,18 @@ class CalibrationImages:
 
 
 def read_tiles(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
-    """Batches of one, read, shrunk and padded as the runtime would."""
+    """Batches of one, read and resized as the runtime would."""
     for path in paths:
         image = read_image(path, spec)
         if spec.fixed_size:
-            yield pad(resize_image(image, Size(*spec.fixed_size))[None], spec.padding)
+            yield resize_image(image, Size(*spec.fixed_size))[None]
             continue
         spec.scaling.check(size := Size(*image.shape[:2]))
         image = resize_image(image, spec.scaling.run_size(size))
         rows = np.array_split(image, -(-image.shape[0] // TILE))
         tiles = [tile for row in rows for tile in np.array_split(row, -(-row.shape[1] // TILE), 1)]
         for tile in tiles[:: -(-len(tiles) // MAX_TILES)]:
-            yield pad(tile[None], spec.padding)
+            yield tile[None]
 
 
 class Histogram:
