@@ -58,7 +58,7 @@ race: models .venv/race-ready
 
 race-training: .venv/dev-ready
 	$(BIN)/python -m benchmarks.race_train "$(VOC)"
-	$(BIN)/python -m benchmarks.model_table "$(VOC)"
+	$(BIN)/python -m benchmarks.model_table "$(VOC)" "$(DATA)/road-scenes" "$(DATA)/tile-defects"
 	$(BIN)/python -m benchmarks.cracks
 
 race-runtime: trained/fcn8s.onnx .venv/dev-ready

@@ -1,8 +1,8 @@
-"""The table of networks in docs/training.md: each on one short schedule, then timed in turns."""
+"""The table of networks in docs/training.md: each at its default schedule, then timed in turns."""
 
 import argparse
-import itertools
 import json
+import time
 from functools import partial
 from pathlib import Path
 
@@ -19,29 +19,35 @@ from fcnkit.train.recipe import Recipe
 from fcnkit.train.run import train
 from fcnkit.train.start import Start
 
-SHORT, MAX_SIDE = Recipe(epochs=3, crop=Size(160, 160)), 256
-NETWORKS = [
-    ("fcn8s", "mobilenetv3"),
-    *itertools.product(("fcn32s", "fcn16s", "fcn8s"), ["resnet18"]),
-    *itertools.product(["fcn8s"], ("resnet34", "resnet50", "vgg16")),
-]
+
+def trained(data: Path, backbone: str, seed: int) -> Path:
+    """The checkpoint, beside its log and the minutes that it took. It is made only once."""
+    path = TRAINED / f"table/{data.name}-{backbone}-{seed}.pt"
+    if not path.exists():
+        began, start = time.perf_counter(), Start(choices={"backbone": backbone})
+        train(DataOptions(data), path, start, Recipe(seed=seed), resume=True)
+        path.with_suffix(".minutes").write_text(f"{(time.perf_counter() - began) / 60:.0f}")
+    return path
+
+
+def miou(path: Path) -> float:
+    return json.loads(path.with_suffix(".jsonl").read_text().splitlines()[-1])["val_miou"]
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the VOC folder")
-    data = parser.parse_args().data
-    paths = [TRAINED / f"short/{model}-{backbone}.pt" for model, backbone in NETWORKS]
-    for (model, backbone), path in zip(NETWORKS, paths, strict=True):
-        if not path.exists():
-            start = Start(choices={"model": model, "backbone": backbone})
-            train(DataOptions(data), path, start, SHORT, max_side=MAX_SIDE, resume=True)
-        if not path.with_suffix(".onnx").exists():
-            export(path)
-    photo = resize_image(read_image(photographs(data)[0]), Size(320, 480))
-    calls = {
-        path: partial(Segmenter(path.with_suffix(".onnx"), "cpu", max_side=480), photo)
-        for path in paths
-    }
-    for path, latency in race(calls, rounds=3, turn_seconds=0, turn_calls=2, warm_up=1).items():
-        last = json.loads(path.with_suffix(".jsonl").read_text().splitlines()[-1])
-        print(f"| {path.stem} | {last['val_miou']:.1%} | {latency.p50_ms:.1f} ms |")
+    parser.add_argument("data", type=Path, nargs="+", help="the first set's models are timed")
+    parser.add_argument("--backbones", nargs="+", default=["dinov2", "resnet18", "mobilenetv3"])
+    parser.add_argument("--seeds", type=int, default=2)
+    given = parser.parse_args()
+    photo = resize_image(read_image(photographs(given.data[0])[0]), Size(320, 480))
+    rows, calls = {}, {}
+    for backbone in given.backbones:
+        runs = [[trained(data, backbone, n) for n in range(given.seeds)] for data in given.data]
+        model = export(runs[0][0]).path
+        rows[backbone] = [f"{sum(map(miou, paths)) / len(paths):.1%}" for paths in runs]
+        rows[backbone] += [f"{model.stat().st_size / 1e6:.0f} MB"]
+        rows[backbone] += [f"{model.with_suffix('.minutes').read_text()} min"]
+        calls[backbone] = partial(Segmenter(model, "cpu"), photo)
+    for backbone, latency in race(calls, rounds=3, turn_seconds=0, turn_calls=2, warm_up=1).items():
+        print(f"| {backbone} | {' | '.join(rows[backbone])} | {latency.p50_ms:.1f} ms |")

@@ -26,9 +26,10 @@ from fcnkit.models import FCN, Architecture, Checkpoint
 from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import Trainer
-from fcnkit.train.recipe import CROP, Recipe
+from fcnkit.train.recipe import Preset, Recipe
 from fcnkit.train.step import fastest_dtype
 
+CROP = (Preset().crop_side,) * 2
 IMAGES, CPU = 24, torch.device("cpu")
 TRAIN_AND_PEAK = """
 import atexit, sys

@@ -21,6 +21,7 @@ from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.models import FCN, Checkpoint
 from fcnkit.models.backbones import BACKBONES
+from fcnkit.models.hybrid import Hybrid
 from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.runtime.engines.choose import engine_named
 from fcnkit.runtime.model_file import ModelFile
@@ -56,6 +57,8 @@ def skip_with_a_gpu():
 
 def lively_checkpoint(architecture, seed=0):
     torch.manual_seed(seed)
+    if architecture.backbone == "dinov2":
+        return Checkpoint(lively_hybrid(architecture), ModelSpec(CLASSES))
     model = FCN(architecture, len(CLASSES))
     for skip in model.skips:
         skip.reset_parameters()
@@ -63,6 +66,18 @@ def lively_checkpoint(architecture, seed=0):
     if architecture.backbone not in ("resnet18", "vgg16"):
         model.backbone = imagenet_backbone(architecture.backbone)
     return Checkpoint(model, ModelSpec(CLASSES))
+
+
+def lively_hybrid(architecture):
+    model = Hybrid(architecture, len(CLASSES))
+    try:
+        model.load_pretrained(None, as_student=False)
+    except SetupError as error:
+        pytest.skip(str(error))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d) and not layer.weight.any():
+            layer.reset_parameters()
+    return model.eval()
 
 
 def imagenet_backbone(name):

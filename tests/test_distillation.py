@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from transformers import Dinov2Config, Dinov2Model
 
-from fcnkit.core.errors import SetupError
+from fcnkit.core.errors import InputError, SetupError
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import read_dataset
@@ -180,6 +180,15 @@ def test_large_frames_are_shrunk_to_the_labelled_images_size(data, tmp_path):
     assert "1 shrunk" in str(found)
 
 
+def test_no_unlabelled_image_is_shrunk_where_a_pixel_keeps_its_size(data, tmp_path):
+    dataset, folder = read_dataset(DataOptions(data[0]), ["train", "val"]), tmp_path / "large"
+    draw_shapes(folder, {"near": 1}, Size(100, 180), seed=3)
+    assert gather_unlabelled(folder / "JPEGImages", dataset, "pixel").sizes == [(100, 180)]
+    draw_shapes(folder, {"scene": 1}, Size(270, 480), seed=4)
+    with pytest.raises(InputError, match=r"scene000.* pieces about 96 pixels"):
+        gather_unlabelled(folder / "JPEGImages", dataset, "pixel")
+
+
 def test_a_long_unpadded_series_loses_all_frames_of_a_held_out_scene(data):
     scene = np.array(Image.open(data[0] / "JPEGImages/val000.jpg"))
     random = np.random.default_rng(0)
@@ -204,7 +213,7 @@ def test_a_students_rate_follows_the_size_of_its_weights():
     spec = ModelSpec(["a", "b"])
     try:
         plain, student = (
-            Start().checkpoint(spec, None, pretrained=True, as_student=each).model
+            Start().checkpoint(Architecture(), spec, None, pretrained=True, as_student=each).model
             for each in (False, True)
         )
     except SetupError as error:

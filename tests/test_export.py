@@ -13,7 +13,7 @@ from torch import nn
 from fcnkit import CheckFailedError, InputError, ModelError, ModelSpec, Segmenter
 from fcnkit.export import convert, export
 from fcnkit.export.passes.mask_output import cell_kernel
-from fcnkit.models.fcn import _upsampling
+from fcnkit.models.fcn import upsampling
 from fcnkit.runtime.engines.cpu.head import CpuHead
 from fcnkit.runtime.graph.edit import sides
 from fcnkit.runtime.graph.head import Head
@@ -104,7 +104,7 @@ def test_leaving_out_the_classes_that_cannot_win_is_exact(stride, shape, backgro
     torch.manual_seed(sum(shape))
     scores, classes = torch.randn(shape), shape[1]
     scores[:, 0] += background  # so that many cells have one class
-    layer, head = _upsampling(classes, stride, drift is not None), Head("x", classes, stride)
+    layer, head = upsampling(classes, stride, drift is not None), Head("x", classes, stride)
     if drift is not None:
         layer.weight.data += drift * torch.randn_like(layer.weight)
         layer.bias = nn.Parameter(torch.randn(classes))

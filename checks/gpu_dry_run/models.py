@@ -11,19 +11,21 @@ import fcnkit
 from fcnkit import ModelSpec
 from fcnkit.export.convert import Converter
 from fcnkit.importers.module import ModuleSource
-from fcnkit.models import FCN, Architecture
+from fcnkit.models import Architecture
+from fcnkit.models.catalogue import new_network
 from tests import their_networks
 from tests.helpers import CLASSES, enlivened
 
 
 def ours(**choices):
-    return FCN(Architecture(**choices), len(CLASSES))
+    return new_network(Architecture(**choices), len(CLASSES))
 
 
 OURS = {
     "fcn8s-resnet18": partial(ours, backbone="resnet18"),
     "fcn32s-learned": partial(ours, backbone="resnet18", model="fcn32s", upsample="learned"),
     "fcn8s-mobilenetv3": partial(ours, backbone="mobilenetv3"),
+    "fcn4s-dinov2": partial(ours, backbone="dinov2", model="fcn4s"),
 }
 IMPORTED = {
     "torchvision-fcn": their_networks.jetson,

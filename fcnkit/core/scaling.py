@@ -18,6 +18,7 @@ class Scaling(NamedTuple):
     usual_side: int | None = None  # of the training images, before any shrinking
     longest_side: int | None = None  # likewise; None: no image is too large
     trained_side: int | None = None  # the longest as the network saw it
+    tile: int | None = None  # the network's own, if it has one
     limit: int | None = None  # a max_side that is given when a model with a scale is run
 
     def with_max_side(self, max_side: int | None) -> "Scaling":
@@ -47,7 +48,8 @@ class Scaling(NamedTuple):
                 f"training ({self.longest_side}). If it shows the same kind of view with more "
                 f"pixels, as a phone photo does, give --max-side {side} (max_side= in Python), or "
                 "export the model with --scale frame. If it shows more ground at the same scale, "
-                "as an aerial picture does, give --tile 1408 (tile=), or export with --scale pixel"
+                f"as an aerial picture does, give --tile {self.tile or 1408} (tile=), or export "
+                "with --scale pixel"
             )
 
     def _is_far_larger(self, size: Size) -> bool:

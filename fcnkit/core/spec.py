@@ -68,6 +68,7 @@ class ModelSpec:
     scale: str | None = None
     source_sides: tuple[int, int] | None = None
     data_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    tile: int | None = None
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
@@ -92,7 +93,7 @@ class ModelSpec:
             if not count == len(self.label_ids) == len(set(self.label_ids)):
                 raise InputError(f"label_ids must hold {count} different mask values")
         operator.index(self.ignore_index)
-        for name, step in (("trained_side", 1), ("margin", GRID)):
+        for name, step in (("trained_side", 1), ("margin", GRID), ("tile", GRID)):
             length = getattr(self, name)
             if length is not None and (operator.index(length) < 0 or length % step):
                 raise InputError(f"{name} is {length}; it must be a multiple of {step}, from 0")
@@ -142,7 +143,9 @@ class ModelSpec:
         # Without source_sides, a max_side that training kept to means photos of unknown size.
         was_shrunk = trained and self.max_side and self.max_side >= trained
         usual, longest = self.source_sides or (trained, None if was_shrunk else trained)
-        return Scaling(self.scale, self.max_side, self.fixed_size, usual, longest, trained)
+        return Scaling(
+            self.scale, self.max_side, self.fixed_size, usual, longest, trained, self.tile
+        )
 
     @property
     def padding(self) -> Colour:

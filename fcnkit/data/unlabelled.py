@@ -17,6 +17,7 @@ from fcnkit.core.errors import InputError
 from fcnkit.core.files import cache_folder, find_files
 from fcnkit.core.image_files import read_image, save_image
 from fcnkit.core.images import Floats, Pixels, as_rgb
+from fcnkit.core.scaling import FAR_LARGER
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.finding import unmarked_pictures
@@ -54,7 +55,8 @@ class _Candidate(NamedTuple):
     thumbnail: Floats
 
 
-def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
+def gather_unlabelled(source: Path, dataset: Dataset, scale: str | None = None) -> Unlabelled:
+    """`scale` is the model's: with "pixel", no image is shrunk."""
     found, last = Unlabelled(), np.full((_CELLS, _CELLS), -255)
     held, training = _held_out_thumbnails(dataset), dataset.splits["train"]
     labelled = {pair.image.resolve() for pair in training.pairs}
@@ -84,8 +86,13 @@ def gather_unlabelled(source: Path, dataset: Dataset) -> Unlabelled:
     # Labelled images are often small exports of the frames, and objects must look as large in both.
     longest = int(np.percentile([max(size) for size in training.sizes], 90))
     for picture in kept.values():
+        if scale == "pixel" and max(picture.size) > FAR_LARGER * longest:
+            raise InputError(
+                f"{picture.path} is {picture.size.spelled_out()}, and with --scale pixel it cannot "
+                f"be shrunk; cut the unlabelled images into pieces about {longest} pixels long"
+            )
         found.paths.append(picture.path)
-        found.sizes.append(picture.size.shrunk(longest))
+        found.sizes.append(picture.size.shrunk(None if scale == "pixel" else longest))
         found.shrunk += found.sizes[-1] != picture.size
     if not found.paths:
         raise InputError(

@@ -49,6 +49,12 @@ def suggested_max_side(split: Split) -> int | None:
     return side if side < 0.9 * np.median(longer) else None
 
 
+def class_widths(split: Split, max_side: int | None) -> dict[str, float]:
+    """Each class's median width, in the pixels that the network sees."""
+    scales = np.array([max(size.shrunk(max_side)) / max(size) for size in split.sizes])
+    return _usual_widths(split, scales)
+
+
 def _usual_widths(split: Split, scales: np.ndarray) -> dict[str, float]:
     widths = (split.widths * scales[:, None]).T
     return {
@@ -84,13 +90,12 @@ def _blank_masks(dataset: Dataset) -> Iterator[str]:
 
 
 def _thin(dataset: Dataset, stride: int, max_side: int | None) -> Iterator[str]:
-    split = dataset.splits["train"]
-    scales = np.array([max(size.shrunk(max_side)) / max(size) for size in split.sizes])
-    widths = _usual_widths(split, scales)
+    widths = class_widths(dataset.splits["train"], max_side)
     if thin := [f"{name} ({width:.1f})" for name, width in widths.items() if width < stride]:
         yield (
             f"these classes' regions are thinner, in pixels, than the model's stride of {stride}, "
-            f"so their outlines will be rough: {_some(thin, 12)}. fcn8s at full size does best"
+            f"so their outlines will be rough: {_some(thin, 12)}. "
+            "A finer --model, down to fcn2s, or a larger --max-side helps"
         )
 
 

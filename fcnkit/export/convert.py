@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from fcnkit.core.images import Floats, Pixels, pad
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import Colour
 from fcnkit.export.int8.calibration import Histogram, observe, read_tiles
+from fcnkit.export.int8.linear import linear_layers, quantise_linear
 from fcnkit.export.int8.quantise import Int8Plan
 from fcnkit.export.passes.byte_input import take_bytes
+from fcnkit.export.passes.constant_shapes import fix_shapes
 from fcnkit.export.passes.fixed_scales import fix_scales
 from fcnkit.export.passes.mask_output import give_mask
 from fcnkit.export.probes.random_search import search_probes
@@ -40,8 +42,12 @@ class Converter:
         spec, self.source, self._name = source.spec, source, name
         fixed = Size(*spec.fixed_size) if spec.fixed_size else None
         self._plain = fix_scales(source.plain_graph(), fixed)
+        if not (fixed or spec.fixed_batch):
+            self._plain = fix_shapes(self._plain)
         self._probes = _make_probes(source, fixed or PROBE_SIZE)
-        margin = None if fixed else measure_margin(self._plain, spec, self._probes)
+        margin = spec.margin  # with a tile of its own, the network has chosen both
+        if not spec.tile:
+            margin = None if fixed else measure_margin(self._plain, spec, self._probes)
         self._spec = replace(
             spec, head_input=None, weights_sha256=source.weights_hash(), margin=margin, extra=extra
         )
@@ -74,7 +80,7 @@ class Converter:
         side = None if self._spec.fixed_size else SENSITIVITY_SIDE
         some = read_tiles(images[:: -(-len(images) // SENSITIVITY_IMAGES)], self._spec)
         samples = [each[0, :side, :side] for each in itertools.islice(some, SENSITIVITY_IMAGES)]
-        layers = Int8Plan(self._plain, target).layers
+        layers = self._linear_layers(target) or Int8Plan(self._plain, target).layers
         expected = _float_scores(take_bytes(self._plain, self._spec), samples, self._spec.padding)
 
         def squared_error(layer: str) -> float:
@@ -91,10 +97,15 @@ class Converter:
         self, images: Sequence[Path], target: str, keep_float: Collection[str]
     ) -> ModelProto:
         graph, key = take_bytes(self._plain, self._spec), (target, *images)
+        if self._linear_layers(target):
+            return quantise_linear(graph, self._linear_layers(target).keys() - keep_float)
         if key not in self._observed:
             batches = (pad(each, self._spec.padding) for each in read_tiles(images, self._spec))
             self._observed[key] = observe(graph, Int8Plan(graph, target).tensors, batches)
         return Int8Plan(graph, target, keep_float).apply(self._observed[key])
+
+    def _linear_layers(self, target: str) -> dict[str, NodeProto]:
+        return linear_layers(self._plain) if target == "cpu" else {}
 
     def _file(self, graph: ModelProto, probes: Probes, **form: Any) -> ModelFile:
         spec = replace(self._spec, **form)

@@ -1,5 +1,6 @@
 """The one export pipeline: plain graph, passes, check, and only then the file."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -7,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from onnx import TensorProto
 
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError, check_choice
 from fcnkit.core.files import PathLike, check_output
@@ -99,8 +102,21 @@ def export(
     else:
         model = at_precision(converter.in_float(raw=raw), precision)
         parity = check(model, original)
+    if precision != "fp32":
+        notes.append(_precision_note(model))
     model.save(path)
     return Exported(path, model.spec, parity, notes + converter.notes)
+
+
+def _precision_note(model: ModelFile) -> str:
+    precision, tensors = model.spec.precision, model.onnx.graph.initializer
+    wanted = TensorProto.FLOAT16 if precision == "fp16" else TensorProto.INT8
+    taken = sum(math.prod(each.dims) for each in tensors if each.data_type == wanted)
+    share = taken / sum(math.prod(each.dims) for each in tensors)
+    note = f"{share:.1%} of the weights are {precision}"
+    if share < 0.5 and model.spec.target == "trt":
+        note += "; the rest are fp32, so --precision fp16 is likely to be faster"
+    return note
 
 
 def default_output(origin: Path, *variants: str) -> Path:

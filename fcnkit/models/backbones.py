@@ -11,6 +11,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from fcnkit.core.spec import IMAGENET
+
 Features = dict[int, Tensor]
 _USUAL_SPREAD = 0.04  # torchvision's first ResNet weights lie within it
 
@@ -18,6 +20,7 @@ _USUAL_SPREAD = 0.04  # torchvision's first ResNet weights lie within it
 class Backbone(nn.Module):
     channels: dict[int, int]  # by stride
     hidden_width: int | None = None  # of a 1x1 layer before the stride-32 scores
+    normalisation = IMAGENET  # that its pretrained weights expect
 
     def up_to(self, stride: int) -> nn.ModuleList:
         """The layers that make the features at stride 4, 8 or 16."""

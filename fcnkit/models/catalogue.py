@@ -1,30 +1,47 @@
 """The networks that fcnkit trains, by the name that `--backbone` takes."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from fcnkit.core.errors import check_choice
+from fcnkit.core.errors import InputError, check_choice
 from fcnkit.models.backbones import BACKBONES
 from fcnkit.models.fcn import FCN
-from fcnkit.models.network import SKIP_STRIDES, UPSAMPLINGS, Architecture, TrainableNetwork
+from fcnkit.models.hybrid import Hybrid
+from fcnkit.models.network import STRIDES, UPSAMPLINGS, Architecture, TrainableNetwork
+from fcnkit.models.timm_backbone import PREFIX
 
-NETWORKS: dict[str, Callable[[Architecture, int], TrainableNetwork]] = {
-    **dict.fromkeys(BACKBONES, FCN)
-}
 
-# For tests and races: every head on the two classic backbones, and the default one on the rest.
+class Family(NamedTuple):
+    build: Callable[[Architecture, int], TrainableNetwork]
+    finest_stride: int
+
+
+ANY_TIMM = f"{PREFIX}NAME"
+NETWORKS = {"dinov2": Family(Hybrid, 2), **dict.fromkeys([*BACKBONES, ANY_TIMM], Family(FCN, 8))}
+
+# For tests and races: every head on the main backbones, and fcn8s on the rest.
 ARCHITECTURES = [
     Architecture(model=model, backbone=backbone, upsample=upsample)
-    for backbone in NETWORKS
-    for model in SKIP_STRIDES
+    for backbone, family in NETWORKS.items()
+    for model, stride in STRIDES.items()
     for upsample in UPSAMPLINGS
+    if stride >= family.finest_stride and backbone not in ("resnet101", ANY_TIMM)
     if backbone in ("resnet18", "vgg16")
-    or ((model, upsample) == ("fcn8s", "bilinear") and backbone != "resnet101")
+    or (upsample == "bilinear" and backbone == "dinov2")
+    or (model, upsample) == ("fcn8s", "bilinear")
 ]
 
 
-def check_backbone(architecture: Architecture) -> None:
-    check_choice("the backbone", architecture.backbone, NETWORKS)
+def family_of(architecture: Architecture) -> Family:
+    """Refuses a network that does not exist."""
+    name, model = architecture.backbone, architecture.model
+    key = ANY_TIMM if str(name).startswith(PREFIX) else name
+    check_choice("the backbone", key, NETWORKS)
+    family = NETWORKS[key]
+    if STRIDES.get(model, 32) < family.finest_stride:
+        raise InputError(f"{name} has no {model}; use fcn{family.finest_stride}s, or dinov2")
+    return family
 
 
 def new_network(architecture: Architecture, class_count: int) -> TrainableNetwork:
-    return NETWORKS[architecture.backbone](architecture, class_count)
+    return family_of(architecture).build(architecture, class_count)

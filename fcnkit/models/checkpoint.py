@@ -12,7 +12,7 @@ from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.files import PathLike, log_kept, set_aside
 from fcnkit.core.sizes import GRID
 from fcnkit.core.spec import ModelSpec, check_format
-from fcnkit.models.catalogue import check_backbone
+from fcnkit.models.catalogue import family_of
 from fcnkit.models.foreign import build_network
 from fcnkit.models.network import Architecture, Network, TrainableNetwork
 from fcnkit.models.tensor_file import read_tensors, write_tensors
@@ -45,7 +45,7 @@ class Checkpoint:
         spec = ModelSpec.from_dict(stored.get("spec"), path)
         try:
             architecture = Architecture(**stored["architecture"])
-            check_backbone(architecture)
+            family_of(architecture)
         except (KeyError, TypeError, InputError) as error:
             raise ModelError(
                 f"{path} describes a network that this release lacks ({error}); upgrade fcnkit"

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fcnkit.models.backbones import BACKBONES, Features
-from fcnkit.models.network import SKIP_STRIDES, Architecture, ParameterGroups, TrainableNetwork
+from fcnkit.models.network import Architecture, ParameterGroups, TrainableNetwork
+from fcnkit.models.timm_backbone import TimmBackbone
 from fcnkit.models.weights import load_imagenet_weights
 
 FINE_TUNING_RATE = 1 / 30  # of the learning rate, for layers that start out useful
@@ -16,20 +17,22 @@ FINE_TUNING_RATE = 1 / 30  # of the learning rate, for layers that start out use
 class FCN(TrainableNetwork):
     def __init__(self, architecture: Architecture, class_count: int) -> None:
         super().__init__(architecture)
-        self.skip_strides = SKIP_STRIDES[architecture.model]
-        self.backbone = BACKBONES[architecture.backbone].build()
+        self.skip_strides = [stride for stride in (16, 8) if stride >= architecture.stride]
+        name = architecture.backbone
+        self.backbone = BACKBONES[name].build() if name in BACKBONES else TimmBackbone(name)
+        self.can_be_pruned = name in BACKBONES  # a checkpoint can narrow only plain layers
         channels, hidden = self.backbone.channels, self.backbone.hidden_width
         learned = architecture.upsample == "learned"
 
         widen = [nn.Conv2d(channels[32], hidden, 1), nn.ReLU(inplace=True)] if hidden else []
         self.score = nn.Sequential(*widen, nn.Conv2d(hidden or channels[32], class_count, 1))
         self.skips = nn.ModuleList(
-            _zero_score_layer(channels[stride], class_count) for stride in self.skip_strides
+            zero_layer(channels[stride], class_count) for stride in self.skip_strides
         )
         self.doublings = nn.ModuleList(
-            _upsampling(class_count, 2, learned) for _ in self.skip_strides
+            upsampling(class_count, 2, learned) for _ in self.skip_strides
         )
-        self.upsample = _upsampling(class_count, architecture.stride, learned)
+        self.upsample = upsampling(class_count, architecture.stride, learned)
         if learned and architecture.upsample_bias:
             self.upsample.bias = nn.Parameter(torch.zeros(class_count))
 
@@ -37,16 +40,18 @@ class FCN(TrainableNetwork):
     def score_layers(self) -> list[nn.Conv2d]:
         return [layer for layer in (self.score[-1], *self.skips) if isinstance(layer, nn.Conv2d)]
 
-    def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
-        features = self.backbone(image)
+    def head(self, image: Tensor, features: Features) -> Tensor:
         scores = self.score(features[32])
         for stride, skip, double in zip(self.skip_strides, self.skips, self.doublings, strict=True):
             scores = double(scores) + skip(features[stride])
-        return features, scores
+        return scores
 
     def load_pretrained(self, file: Path | None, *, as_student: bool) -> None:
-        name = self.architecture.backbone
-        load_imagenet_weights(self.backbone, name, file, as_student=as_student)
+        if isinstance(self.backbone, TimmBackbone):
+            self.backbone.load_pretrained(file)
+        else:
+            name = self.architecture.backbone
+            load_imagenet_weights(self.backbone, name, file, as_student=as_student)
 
     @torch.no_grad()
     def take_over(self, earlier: "FCN", labels: Mapping[int, int]) -> None:
@@ -63,16 +68,8 @@ class FCN(TrainableNetwork):
             for weight, its in zip(ours.parameters(), theirs.parameters(), strict=True):
                 weight[new] = its[old]
         upsamplers = ([each.upsample, *each.doublings] for each in (self, earlier))
-        learned = nn.ConvTranspose2d
         for one, other in zip(*upsamplers, strict=False):
-            if (
-                isinstance(one, learned)
-                and isinstance(other, learned)
-                and one.stride == other.stride
-            ):
-                one.weight[new[:, None], new] = other.weight[old[:, None], old]
-                if one.bias is not None and other.bias is not None:
-                    one.bias[new] = other.bias[old]
+            take_over_upsampling(one, other, new, old)
 
     def parameter_groups(self, *, pretrained: bool, half_rate_stride: int) -> ParameterGroups:
         """AdamW moves every weight by about the rate, so a layer with thousands of inputs, or one
@@ -92,15 +89,15 @@ class FCN(TrainableNetwork):
         ]
 
 
-def _zero_score_layer(channels: int, class_count: int) -> nn.Conv2d:
+def zero_layer(channels: int, outputs: int) -> nn.Conv2d:
     """Starts at zero, so that a skip adds detail as it learns and no noise before."""
-    layer = nn.Conv2d(channels, class_count, 1)
+    layer = nn.Conv2d(channels, outputs, 1)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
 
 
-def _upsampling(class_count: int, factor: int, learned: bool) -> nn.Module:
+def upsampling(class_count: int, factor: int, learned: bool) -> nn.Module:
     if not learned:
         return nn.Upsample(scale_factor=factor, mode="bilinear", align_corners=False)
     layer = nn.ConvTranspose2d(
@@ -111,3 +108,12 @@ def _upsampling(class_count: int, factor: int, learned: bool) -> nn.Module:
         layer.weight.zero_()
         layer.weight[range(class_count), range(class_count)] = torch.outer(tent, tent)
     return layer
+
+
+def take_over_upsampling(one: nn.Module, other: nn.Module, new: Tensor, old: Tensor) -> None:
+    """Classes `new` of one layer take the weights of classes `old` of the other."""
+    learned = nn.ConvTranspose2d
+    if isinstance(one, learned) and isinstance(other, learned) and one.stride == other.stride:
+        one.weight[new[:, None], new] = other.weight[old[:, None], old]
+        if one.bias is not None and other.bias is not None:
+            one.bias[new] = other.bias[old]

@@ -12,7 +12,7 @@ from torch.nn import functional
 from fcnkit.core.errors import check_choice
 from fcnkit.models.backbones import Backbone, Features
 
-SKIP_STRIDES = {"fcn32s": (), "fcn16s": (16,), "fcn8s": (16, 8)}
+STRIDES = {"fcn32s": 32, "fcn16s": 16, "fcn8s": 8, "fcn4s": 4, "fcn2s": 2}  # of the finest scores
 # Other people's networks. The paper's have so many skips.
 TORCHVISION_MODEL = "torchvision-fcn"
 PAPER_MODELS = {"paper-fcn32s": 0, "paper-fcn16s": 1, "paper-fcn8s": 2, "paper-fcn8s-at-once": 2}
@@ -31,14 +31,14 @@ class Architecture:
 
     def __post_init__(self) -> None:
         if self.model not in (TORCHVISION_MODEL, *PAPER_MODELS):
-            check_choice("the model", self.model, SKIP_STRIDES)
+            check_choice("the model", self.model, STRIDES)
         check_choice("the upsampling", self.upsample, UPSAMPLINGS)
 
     @property
     def stride(self) -> int:
         """Of the finest scores, in a network that fcnkit trains."""
-        check_choice("the model", self.model, SKIP_STRIDES)
-        return min(SKIP_STRIDES[self.model], default=32)
+        check_choice("the model", self.model, STRIDES)
+        return STRIDES[self.model]
 
     def __str__(self) -> str:
         return f"{self.model}-{self.backbone}-{self.upsample}"
@@ -48,6 +48,7 @@ class Network(nn.Module):
     """Normalised NCHW images, sides a multiple of 32, to class scores of the same size."""
 
     upsample: nn.Module
+    can_be_pruned = True
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -55,6 +56,7 @@ class Network(nn.Module):
 
     @property
     def score_layers(self) -> list[nn.Conv2d]:
+        """Those whose outputs pruning must leave whole."""
         raise NotImplementedError
 
     def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
@@ -86,6 +88,20 @@ class TrainableNetwork(Network):
     """One of fcnkit's own, built from an `Architecture` and a class count."""
 
     backbone: Backbone
+    tiling: tuple[int, int] | None = None  # the tile and margin that large images need, if any
+
+    @property
+    def linear_scores(self) -> nn.Conv2d | None:
+        """The layer that scores the stride-32 features, if pretrained ones need no fine-tuning."""
+        return None
+
+    def head(self, image: Tensor, features: Features) -> Tensor:
+        """The scores before their last upsampling."""
+        raise NotImplementedError
+
+    def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:
+        features = self.backbone(image)
+        return features, self.head(image, features)
 
     def load_pretrained(self, file: Path | None, *, as_student: bool) -> None:
         """The backbone's weights, from that file or else from the hub."""
@@ -97,6 +113,10 @@ class TrainableNetwork(Network):
 
     def freeze_up_to(self, stride: int) -> None:
         self.backbone.up_to(stride).requires_grad_(False)
+
+    def freeze_statistics(self) -> None:
+        """Of the pretrained BatchNorm layers, until the next call of `train`."""
+        self.backbone.eval()
 
     def parameter_groups(self, *, pretrained: bool, half_rate_stride: int) -> ParameterGroups:
         """For AdamW. The backbone's layers up to `half_rate_stride` learn at half its rate."""

@@ -53,7 +53,7 @@ def load_imagenet_weights(
 ) -> None:
     """From `file`, a classifier with torchvision's key names, or else from the hub."""
     kind = BACKBONES[name]
-    file = file or _download((as_student and kind.student_weights) or kind.hub_weights)
+    file = file or download((as_student and kind.student_weights) or kind.hub_weights)
     stored = read_tensors(file)
     classifier = ("fc.", "classifier.", "pre_logits.", "head.", "conv_head.")
     if isinstance(stored, dict):
@@ -71,8 +71,8 @@ def weights_hash(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _download(repository: str) -> Path:
-    hub = require("huggingface_hub", extra="train", purpose="Downloading ImageNet weights")
+def download(repository: str) -> Path:
+    hub = require("huggingface_hub", extra="train", purpose="Downloading pretrained weights")
     try:
         return Path(hub.hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # the hub passes on its HTTP client's own errors

@@ -24,6 +24,7 @@ class Batches:
     def __init__(self, split: TrainingSet, spec: ModelSpec, recipe: Recipe, world: World) -> None:
         self._crops, self._recipe, self._world = Crops(split, spec, recipe), recipe, world
         self.rarity, self.coverage = self._crops.rarity, self._crops.coverage
+        self.crop = self._crops.size
         present = split.class_pixels > 0
         scarcity = (present / np.sqrt(np.maximum(present.sum(axis=0), 1))).max(axis=1)
         scarcity = np.maximum(scarcity, 1 / np.sqrt(len(split)))

@@ -55,7 +55,7 @@ class Crops(Dataset[Batch]):
 
     def __init__(self, split: TrainingSet, spec: ModelSpec, recipe: Recipe) -> None:
         self._split, self._scaling, self._recipe = split, spec.scaling, recipe
-        self._crop = recipe.crop_for(split.sizes, spec.scaling)
+        self.size = recipe.crop_for(split.sizes, spec.scaling)
         self._grey = torch.tensor(spec.padding, dtype=torch.uint8)
         self._colour = v2.ColorJitter(0.3, 0.3, 0.3)
         self._may_mirror = not any(
@@ -64,8 +64,8 @@ class Crops(Dataset[Batch]):
         self.rarity = 1 / np.sqrt(np.maximum(split.class_pixels.sum(axis=0), 1))
         self._appeal = self.rarity * (split.class_pixels > 0)
         area = float(np.median([math.prod(self._scaling.run_size(size)) for size in split.sizes]))
-        self.count = _crops_a_visit(split.sizes, area, self._crop)
-        self.coverage = min(self.count * math.prod(self._crop) / area, 1)  # by one visit
+        self.count = _crops_a_visit(split.sizes, area, self.size)
+        self.coverage = min(self.count * math.prod(self.size) / area, 1)  # by one visit
 
     def __getitem__(self, visit: Visit) -> Batch:
         split, random = self._split, np.random.default_rng(visit.seed)
@@ -86,7 +86,7 @@ class Crops(Dataset[Batch]):
         size, augment = np.array(labels.shape), self._recipe.augment
         scale = max(self._scaling.run_size(Size(*labels.shape))) / size.max()
         scale *= math.exp(random.uniform(*np.log(self._recipe.preset.scales))) if augment else 1
-        extent = np.minimum(np.round(np.divide(self._crop, scale)), size).astype(int)
+        extent = np.minimum(np.round(np.divide(self.size, scale)), size).astype(int)
         corner = random.integers(size - extent + 1)
         if augment and appeal.any() and random.random() < SEEKING:
             region = labels == random.choice(len(appeal), p=appeal / appeal.sum())
@@ -94,15 +94,15 @@ class Crops(Dataset[Batch]):
                 row = random.choice(rows)
                 pixel = np.array([row, random.choice(np.flatnonzero(region[row]))])
                 corner = np.clip(pixel - random.uniform(0.1, 0.9, 2) * extent, 0, size - extent)
-        shape = np.clip(np.round(extent * scale), 1, self._crop).astype(int)
-        place = random.integers(self._crop - shape + 1)
+        shape = np.clip(np.round(extent * scale), 1, self.size).astype(int)
+        place = random.integers(self.size - shape + 1)
         mirrored = augment and self._may_mirror and random.random() < 0.5
         return _Window(_slices(corner, extent), _slices(place, shape), mirrored)
 
     def _cut(self, image: Pixels, labels: Pixels, window: _Window) -> tuple[Tensor, Tensor]:
         """The window is cut before it is resized, so the cost is not the whole image's."""
-        crop = self._grey.expand(*self._crop, 3).clone()
-        mask = torch.full(self._crop, VOID, dtype=torch.uint8)
+        crop = self._grey.expand(*self.size, 3).clone()
+        mask = torch.full(self.size, VOID, dtype=torch.uint8)
         shape, nearest = list(mask[window.target].shape), v2.InterpolationMode.NEAREST_EXACT
         pixels = torch.from_numpy(own_rgb(image[window.source])).permute(2, 0, 1)
         pixels = v2.functional.resize(pixels, shape)
@@ -115,7 +115,7 @@ class Crops(Dataset[Batch]):
         return crop, mask
 
     def _cut_targets(self, targets: Tensor, size: Sequence[int], window: _Window) -> Tensor:
-        cells = [side // TARGET_STRIDE for side in self._crop]
+        cells = [side // TARGET_STRIDE for side in self.size]
         axes: list[Tensor] = []
         inside = []
         for count, side, source, target in zip(cells, size, *window[:2], strict=True):

@@ -1,9 +1,11 @@
 """The training loop."""
 
 import copy
+import itertools
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,11 +21,13 @@ from fcnkit.train.batches import Batches
 from fcnkit.train.crops import Batch
 from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
+from fcnkit.train.frozen_backbone import FrozenBackbone, Key
 from fcnkit.train.objective import Objective, Teacher
-from fcnkit.train.recipe import Recipe
+from fcnkit.train.recipe import FROZEN_BACKBONE, Recipe
 from fcnkit.train.step import Step
 
 AVERAGED_SHARE = 0.1  # the weights' moving average looks back over about so much of the run
+LINEAR_RATE = 5 / 3  # of the learning rate, for fitting linear scores on their own
 TEACHER_RATE = 2 / 3  # of the learning rate, for a teacher's own layers
 
 
@@ -54,17 +58,25 @@ class Trainer:
         teacher: Teacher | None = None,
     ) -> None:
         self._model, self._spec = checkpoint.trainable, checkpoint.spec
+        self._frozen = None
+        if self._model.linear_scores and recipe.freezes_early_layers:
+            self._frozen = FrozenBackbone(self._model.backbone, self._spec, world)
+            recipe = replace(recipe, preset=FROZEN_BACKBONE)
         self._recipe, self._world = recipe, world
         self._objective = Objective(self._model, teacher or Teacher(), dice=not recipe.is_classic)
         self._objective.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if recipe.freezes_early_layers:
             self._model.freeze_up_to(recipe.preset.frozen_stride)
         self._batches = Batches(examples, self._spec, recipe, world)
-        self._main_epochs = recipe.epochs_for(self._batches.crop_count * world.size)
+        if self._frozen:  # as the linear scores are fitted
+            self._objective.weight_rare_classes(self._batches.rarity)
+        self.crops_an_epoch = self._batches.crop_count * world.size
+        self._main_epochs = recipe.epochs_for(self.crops_an_epoch)
         self.steps = steps = self._main_epochs * len(self._batches)
         self._kept_share = recipe.kept_share(self._main_epochs * self._batches.coverage, steps)
         head_epochs = recipe.preset.head_epochs if self._kept_share < 1 else 0
         self.epochs = self._main_epochs + head_epochs
+        self._new_epochs = math.ceil(recipe.preset.new_crops_share * self.epochs)
         self._start = copy.deepcopy(self._model.backbone) if head_epochs else None
         groups = self._model.parameter_groups(
             pretrained=recipe.pretrained, half_rate_stride=recipe.preset.half_rate_stride
@@ -87,32 +99,50 @@ class Trainer:
         assert isinstance(self._average.module, TrainableNetwork)
         return self._average.module.eval()
 
+    def describe(self) -> str:
+        recipe = self._recipe
+        return (
+            f"{self.epochs} epochs, {recipe.crops_a_step} crops of {self._batches.crop} a step, "
+            f"{recipe.optimizer} at {recipe.rate:g}, seed {recipe.seed}"
+        )
+
+    def fit_linear_scores(self) -> None:
+        """Before the first epoch. Only a network with a frozen backbone has them."""
+        if self._frozen and (layer := self._model.linear_scores):
+            epochs = map(self._keyed_batches, range(1, self._new_epochs + 1))
+            count = self._new_epochs * len(self._batches)
+            batches = tqdm(
+                itertools.chain.from_iterable(epochs), "fitting the linear scores", count,
+                leave=False, disable=None if self._world.is_main else True,
+            )  # fmt: skip
+            self._frozen.fit(layer, batches, count, LINEAR_RATE * self._recipe.rate)
+
     def run_epoch(self, number: int) -> Epoch:
         world, began = self._world, time.perf_counter()
         if number > self._main_epochs and self._start:
             self._begin_head_fine_tuning(self._start, is_first=number == self._main_epochs + 1)
         torch.manual_seed(hash((self._recipe.seed, number, world.rank)) % 2**63)
-        self._model.train(
-            not self._recipe.freezes_early_layers
-        )  # or BatchNorm keeps its statistics
+        self._model.train()
+        if self._recipe.freezes_early_layers:
+            self._model.freeze_statistics()
         confusion, total_loss = Confusion(len(self._spec.classes)), 0.0
         bar = tqdm(
-            self._batches.epoch(number), f"epoch {number}/{self.epochs}", len(self._batches),
+            self._keyed_batches(number), f"epoch {number}/{self.epochs}", len(self._batches),
             leave=False, disable=None if world.is_main else True,
         )  # fmt: skip
-        for step, batch in enumerate(bar, start=1):
-            total_loss += self._learn(batch, confusion)
+        for step, (key, batch) in enumerate(bar, start=1):
+            total_loss += self._learn(key, batch, confusion)
             bar.set_postfix_str(f"loss {total_loss / step:.3f}, mIoU {confusion.miou:.1%}")
             if not math.isfinite(total_loss) and world.size == 1:
                 break
         losses, confusions = zip(*world.gather((total_loss, confusion)), strict=True)
-        loss, confusion = (sum(losses) / world.size / len(self._batches), Confusion.of(confusions))
+        loss, confusion = sum(losses) / world.size / len(self._batches), Confusion.of(confusions)
         if not math.isfinite(loss):
             raise DivergedError(
                 f"the loss became {loss} in epoch {number}, so no model was saved; "
                 "the likely cause is too high a learning rate: lower --lr"
             )
-        rate = self._batches.crop_count * world.size / (time.perf_counter() - began)
+        rate = self.crops_an_epoch / (time.perf_counter() - began)
         return Epoch(number, loss, confusion.pixel_accuracy, confusion.miou, rate)
 
     def state(self) -> dict[str, Any]:
@@ -137,16 +167,21 @@ class Trainer:
         if self._world.size > 1:
             self._step.distribute()
 
+    def _keyed_batches(self, epoch: int) -> Iterator[tuple[Key, Batch]]:
+        first = (epoch - 1) % self._new_epochs + 1
+        return (((first, step), batch) for step, batch in enumerate(self._batches.epoch(first)))
+
     def _parts(self) -> dict[str, Any]:
         return {
             "model": self._objective, "average": self._average, "optimiser": self._optimiser,
             "schedule": self._schedule, "scaler": self._step.scaler,
         }  # fmt: skip
 
-    def _learn(self, batch: Batch, confusion: Confusion) -> float:
+    def _learn(self, key: Key, batch: Batch, confusion: Confusion) -> float:
         crops, labels, targets = (part.to(self._world.device) for part in batch)
         inputs = standardise(crops.permute(0, 3, 1, 2), self._spec)
-        loss, labels, best = self._step(inputs, labels, targets)
+        cached = self._frozen.features(key, batch.crops) if self._frozen else None
+        loss, labels, best = self._step(inputs, labels, targets, cached)
         self._schedule.step()
         self._average.update_parameters(self._model)
         confusion.add(labels.cpu().numpy(), best.cpu().numpy())

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fcnkit.core.voc import VOID
-from fcnkit.models import Network
+from fcnkit.models import Network, TrainableNetwork
 from fcnkit.models.backbones import Features
 
 SCORES_A_CROP = 1 << 18  # at most; full-size scores would cost a fifth of a step on a CPU
@@ -44,10 +44,17 @@ class Objective(nn.Module):
         self._class_weights = torch.tensor(weights).to(next(self.parameters()))
 
     def forward(
-        self, inputs: Tensor, labels: Tensor, teacher_targets: Tensor
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        teacher_targets: Tensor,
+        cached: Features | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, and the lattice's labels and best classes."""
-        features, coarse = self.model.backbone_and_scores(inputs)
+        """The loss, and the lattice's labels and best classes. `cached` spares the backbone."""
+        if cached and isinstance(self.model, TrainableNetwork):
+            features, coarse = cached, self.model.head(inputs, cached)
+        else:
+            features, coarse = self.model.backbone_and_scores(inputs)
         step = 1
         while coarse.shape[1] * labels[0].numel() > SCORES_A_CROP * step**2 and step < 8:
             step *= 2

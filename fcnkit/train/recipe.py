@@ -19,8 +19,6 @@ WARM_UP = 0.15  # of all steps
 # A run that is within either limit keeps all that its backbone learned.
 SAFE_PASSES = 5
 SAFE_STEPS = 400
-CROP = Size(320, 320)
-MIN_EPOCHS = 12
 MAX_EPOCHS = 100
 
 
@@ -29,19 +27,29 @@ class Preset:
     """The settings that have no option, or that an option overrides."""
 
     batch_size: int = 8
+    crop_side: int = 320
+    min_epochs: int = 12
     length: int = 1100  # epochs are this / crops in an epoch ** 0.68: more data, more steps in all
     scales: tuple[float, float] = (0.6, 1.5)
     copy_paste: bool = True
     frozen_stride: int = 4  # a pretrained backbone is frozen up to this stride
     half_rate_stride: int = 0  # and learns at half the rate up to this one
     head_epochs: int = 3  # of head fine-tuning, once the backbone is interpolated with its start
+    new_crops_share: float = 1  # of the epochs; the later ones repeat their crops
+
+
+# Repeated crops spare the backbone's work, which is most of a step.
+FROZEN_BACKBONE = Preset(
+    batch_size=4, crop_side=352, min_epochs=6, length=500, scales=(0.75, 1.33),
+    copy_paste=False, head_epochs=0, new_crops_share=0.4,
+)  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     epochs: int | None = None  # None: as the size of the data suggests
     batch_size: int | None = None  # None: the preset's
-    crop: Size | None = None  # None: CROP, or less for small images
+    crop: Size | None = None  # None: the preset's, or less for small images
     optimizer: str = "adamw"
     learning_rate: float | None = None
     weight_decay: float | None = None
@@ -76,9 +84,13 @@ class Recipe:
     def crops_a_step(self) -> int:
         return self.batch_size or self.preset.batch_size
 
+    @property
+    def rate(self) -> float:
+        return self.learning_rate or OPTIMIZERS[self.optimizer][0]
+
     def epochs_for(self, crops_an_epoch: int) -> int:
         fitting = round(self.preset.length / crops_an_epoch**0.68)
-        return self.epochs or min(max(fitting, MIN_EPOCHS), MAX_EPOCHS)
+        return self.epochs or min(max(fitting, self.preset.min_epochs), MAX_EPOCHS)
 
     def kept_share(self, passes: float, steps: int) -> float:
         """How much of its change the backbone keeps at the end. A long run on few images learns
@@ -92,15 +104,16 @@ class Recipe:
 
     def crop_for(self, sizes: Sequence[Size], scaling: Scaling) -> Size:
         usual = np.median([scaling.run_size(size) for size in sizes], axis=0)
-        fitting = Size(*np.clip(usual, 2 * GRID, CROP).astype(int).tolist()).padded()
+        fitting = Size(
+            *np.clip(usual, 2 * GRID, self.preset.crop_side).astype(int).tolist()
+        ).padded()
         return self.crop or fitting
 
     def optimiser(
         self, groups: ParameterGroups, steps: int, head_steps: int
     ) -> tuple[Optimizer, LRScheduler]:
         """SGD at one constant rate, as tutorials have it, or AdamW with warm-up and decay."""
-        rate, decay = OPTIMIZERS[self.optimizer]
-        rate = rate if self.learning_rate is None else self.learning_rate
+        rate, decay = self.rate, OPTIMIZERS[self.optimizer][1]
         decay = decay if self.weight_decay is None else self.weight_decay
         if self.is_classic:
             sgd = SGD([each for group, _ in groups for each in group], lr=rate, weight_decay=decay)

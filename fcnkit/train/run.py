@@ -3,21 +3,24 @@
 import hashlib
 import json
 import logging
+import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from fcnkit.core.errors import CheckFailedError, InputError, SetupError, check_choice
 from fcnkit.core.files import SCRATCH, check_output, make_room, write_bytes
+from fcnkit.core.images import Pixels
 from fcnkit.core.scaling import FAR_LARGER, SCALES
-from fcnkit.core.sizes import check_max_side
+from fcnkit.core.sizes import Size, check_max_side
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import Dataset, read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
-from fcnkit.data.warnings import dataset_warnings, suggested_max_side
+from fcnkit.data.warnings import class_widths, dataset_warnings, suggested_max_side
 from fcnkit.measure.accuracy import Accuracy, Scores
 from fcnkit.models import Checkpoint
 from fcnkit.models.engine import TorchEngine
@@ -27,7 +30,7 @@ from fcnkit.train.distillation.pseudo_labels import STUDENT, Distillation, pseud
 from fcnkit.train.distillation.teachers import CachedTeacher
 from fcnkit.train.distributed import World, join_world
 from fcnkit.train.examples import TrainingSet
-from fcnkit.train.loop import DivergedError, Trainer
+from fcnkit.train.loop import DivergedError, Epoch, Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.resume import Progress, check_can_start, resume_path, stored_progress
 from fcnkit.train.start import Start
@@ -69,6 +72,11 @@ def train(
         raise InputError("--unlabelled needs the default optimizer; drop --optimizer sgd")
     earlier = start.earlier(recipe.pretrained)
     architecture = start.architecture(earlier)
+    if distillation and architecture.backbone == "dinov2":
+        raise InputError(
+            "--unlabelled lets DINOv2 teach a convolutional network, and this one is DINOv2 "
+            "itself; drop --unlabelled, or give --backbone mobilenetv3 or resnet18"
+        )
     scale = scale or (earlier.spec.scale if earlier else None)
     output = output or Path(f"{architecture.model}.pt")
     check_output(output, (".pt", ".pth"), *filter(None, (start.weights, start.init)))
@@ -78,10 +86,17 @@ def train(
             if not resume:
                 make_room(output.with_suffix(LIVE_LOG_SUFFIX), "log")
         dataset = read_dataset(data, ("train", "val"))
-        spec = _announce(dataset, architecture.stride, max_side, scale)
+        spec = _announce(dataset, max_side, scale)
+        widths = class_widths(dataset.splits["train"], spec.max_side)
+        architecture = start.for_thin_classes(architecture, list(widths.values()))
+        for note in (
+            *dataset.notes,
+            *dataset_warnings(dataset, architecture.stride, spec.max_side),
+        ):
+            log.info("note: %s", note)
         torch.manual_seed(recipe.seed)
         checkpoint = start.checkpoint(
-            spec, earlier, pretrained=recipe.pretrained, as_student=bool(distillation)
+            architecture, spec, earlier, pretrained=recipe.pretrained, as_student=bool(distillation)
         )
         run = _Run(checkpoint, dataset, recipe, world, output, distillation)
         if resume:
@@ -101,7 +116,7 @@ def train(
             raise
 
 
-def _announce(dataset: Dataset, stride: int, max_side: int | None, scale: str | None) -> ModelSpec:
+def _announce(dataset: Dataset, max_side: int | None, scale: str | None) -> ModelSpec:
     """Say what was found and decided, and return the new model's spec."""
     spec, training = dataset.spec, dataset.splits["train"]
     log.info("%s\n%d classes: %s", dataset, len(spec.classes), ", ".join(spec.classes))
@@ -111,8 +126,6 @@ def _announce(dataset: Dataset, stride: int, max_side: int | None, scale: str | 
             "--max-side %d, now and whenever it runs; give a larger value to keep more detail",
             max_side,
         )
-    for note in (*dataset.notes, *dataset_warnings(dataset, stride, max_side)):
-        log.info("note: %s", note)
     if np.count_nonzero(training.class_pixels.sum(axis=0)) < 2:
         raise InputError("the train split holds only one class; add images that show the others")
     source_sides = dataset.source_sides
@@ -183,6 +196,8 @@ class _Run:
     def finish(self) -> Trained | None:
         history, epochs, scores = self._progress.history, self._trainer.epochs, None
         interval = max(-(-epochs // VALIDATIONS), EPOCHS_A_VALIDATION)
+        if not history:
+            self._trainer.fit_linear_scores()
         for number in range(len(history) + 1, epochs + 1):
             epoch = self._trainer.run_epoch(number)
             history.append(record := asdict(epoch))
@@ -197,11 +212,17 @@ class _Run:
                 record |= {"val_miou": val.miou, "val_pixel_accuracy": val.pixel_accuracy}
                 line += f"; val: pixel accuracy {val.pixel_accuracy:.1%}, mIoU {val.miou:.1%}"
                 self._keep_progress()
+            if number < epochs:
+                line += f"; about {self._time_left(epoch)} left"
             log.info("%s", line)
             self._write_log(self._live_log)
         shown = self._validation or self._training.part(slice(MAX_IMAGES_FROM_TRAIN))
         scores = scores or self._score(shown)
         return self._save(scores, shown) if self._world.is_main else None
+
+    def _time_left(self, epoch: Epoch) -> str:
+        crops = (self._trainer.epochs - epoch.epoch) * self._trainer.crops_an_epoch
+        return tqdm.format_interval(crops / epoch.crops_per_second)
 
     def _keep_progress(self) -> None:
         if self._world.is_main:
@@ -215,14 +236,24 @@ class _Run:
         self._write_log(metrics)
         self._live_log.unlink(missing_ok=True)
         title = f"{self._title}, {'val' if self._validation else 'train'}"
-        history = self._progress.history
-        write_report(report, title, scores, shown, self._segmenter(), history, self._remark)
+        history, segment = self._progress.history, self._segmenter()
+        remark = f"{self._remark} {self._settings_and_latency(segment, shown[0][0])}"
+        write_report(report, title, scores, shown, segment, history, remark)
         resume_path(output).unlink(missing_ok=True)
         if collapse := self._collapse(scores):
             raise CheckFailedError(
                 f"{collapse}. It is kept as {output}, with its report in {report}"
             )
         return Trained(output, report, scores.accuracy if self._validation else None, earlier_model)
+
+    def _settings_and_latency(self, segment: Segmenter, image: Pixels) -> str:
+        began = time.perf_counter()
+        segment(image)
+        return (
+            f"Settings: {self._trainer.describe()}. An image of {Size(*image.shape[:2])} took "
+            f"{1000 * (time.perf_counter() - began):.0f} ms in PyTorch on {self._world.device}; "
+            "`fcnkit bench` times the export."
+        )
 
     def _collapse(self, scores: Scores) -> str | None:
         counts = scores.confusion.counts

@@ -1,15 +1,19 @@
-"""The weights that a run starts from: ImageNet's, an earlier model's, or none."""
+"""The network that a run starts from, with pretrained weights, an earlier model's, or none."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.labels.class_list import plain_name
 from fcnkit.importers.known_checkpoints import open_checkpoint
 from fcnkit.models import Architecture, Checkpoint, TrainableNetwork
-from fcnkit.models.catalogue import check_backbone, new_network
+from fcnkit.models.catalogue import family_of, new_network
+from fcnkit.models.network import STRIDES
 
 log = logging.getLogger("fcnkit")
 
@@ -17,7 +21,7 @@ log = logging.getLogger("fcnkit")
 @dataclass(frozen=True, kw_only=True)
 class Start:
     choices: dict[str, str] = field(default_factory=dict)  # those of Architecture's that are stated
-    weights: Path | None = None  # ImageNet weights, to use instead of the hub's
+    weights: Path | None = None  # pretrained weights, to use instead of the hub's
     init: Path | None = None  # a model to fine-tune
 
     def earlier(self, pretrained: bool) -> Checkpoint | None:
@@ -41,13 +45,34 @@ class Start:
     def architecture(self, earlier: Checkpoint | None) -> Architecture:
         usual = earlier.model.architecture if earlier else Architecture()
         architecture = replace(usual, **self.choices)  # type: ignore[arg-type]
-        check_backbone(architecture)
+        family_of(architecture)
         return architecture
 
+    def for_thin_classes(self, architecture: Architecture, widths: Sequence[float]) -> Architecture:
+        """A finer stride, if the network has one and a quarter of the classes are that thin."""
+        if self.init or "model" in self.choices or not widths:
+            return architecture
+        width = max(
+            np.quantile(widths, 0.25, method="lower"), family_of(architecture).finest_stride
+        )
+        model = next(name for name, stride in STRIDES.items() if stride <= min(width, 8))
+        if model != architecture.model:
+            log.info("the classes are thin, so the model is %s; --model fcn8s runs faster", model)
+        return replace(architecture, model=model)
+
     def checkpoint(
-        self, spec: ModelSpec, earlier: Checkpoint | None, *, pretrained: bool, as_student: bool
+        self,
+        architecture: Architecture,
+        spec: ModelSpec,
+        earlier: Checkpoint | None,
+        *,
+        pretrained: bool,
+        as_student: bool,
     ) -> Checkpoint:
-        model = new_network(self.architecture(earlier), len(spec.classes))
+        model = new_network(architecture, len(spec.classes))
+        spec = replace(spec, **model.backbone.normalisation._asdict())
+        if model.tiling:
+            spec = replace(spec, tile=model.tiling[0], margin=model.tiling[1])
         if earlier:
             known = {plain_name(name): label for label, name in enumerate(earlier.spec.classes)}
             names = enumerate(map(plain_name, spec.classes))

@@ -41,11 +41,11 @@ class Step:
         objective = getattr(self._objective, "module", self._objective)
         self._objective = DistributedDataParallel(objective)
 
-    def __call__(self, inputs: Tensor, labels: Tensor, teacher_targets: Tensor) -> list[Tensor]:
-        """Returns what the objective does."""
+    def __call__(self, *batch: Any) -> list[Tensor]:
+        """Takes and returns what the objective does."""
         self._optimiser.zero_grad()
         with fastest_arithmetic(self._objective):
-            loss, *rest = self._objective(inputs, labels, teacher_targets)
+            loss, *rest = self._objective(*batch)
         self.scaler.scale(loss).backward()
         self.scaler.step(self._optimiser)
         self.scaler.update()

@@ -8,24 +8,37 @@ from fcnkit.cli.data_options import takes_data
 from fcnkit.cli.printing import command_line
 from fcnkit.core.errors import InputError
 from fcnkit.data.options import DataOptions
+from fcnkit.report.tables import table
 
 
 @takes_data
 def command(
     data: DataOptions,
-    output: Annotated[Path | None, Option("--output", "-o", help="[default: MODEL.pt]")] = None,
-    model: Annotated[str | None, Option(help="fcn8s, the default, fcn16s or fcn32s.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="[default: fcn8s.pt, or MODEL.pt]")
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            help="fcn32s, fcn16s or fcn8s; for dinov2 also fcn4s or fcn2s.  "
+            "[default: fcn8s, or finer for thin classes]"
+        ),
+    ] = None,
     backbone: Annotated[
-        str | None, Option(help="resnet18, the default, resnet34, resnet50, mobilenetv3 or vgg16.")
+        str | None,
+        Option(
+            help="resnet18, the default, dinov2, resnet34, resnet50, mobilenetv3, vgg16 "
+            "or timm/NAME."
+        ),
     ] = None,
     upsample: Annotated[str | None, Option(help="bilinear, the default, or learned.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="[default: by the size of the data]")] = None,
     batch_size: Annotated[
         int | None,
-        Option(min=1, help="Crops a step, for each process.  [default: 8; 16 with --unlabelled]"),
+        Option(min=1, help="Crops a step, for each process.  [default: 4 to 16]"),
     ] = None,
     crop: Annotated[
-        str | None, Option(help="HEIGHTxWIDTH, in multiples of 32.  [default: up to 320x320]")
+        str | None, Option(help="HEIGHTxWIDTH, in multiples of 32.  [default: up to 352x352]")
     ] = None,
     max_side: Annotated[
         int | None,
@@ -38,9 +51,9 @@ def command(
     lr: Annotated[float | None, Option(help="[default: 0.003; for sgd 0.01]")] = None,
     weight_decay: Annotated[float | None, Option(help="[default: 0.01; for sgd 0.001]")] = None,
     augment: Annotated[bool, Option(help="Random scale, flip, colour and pasted objects.")] = True,
-    pretrained: Annotated[bool, Option(help="Start from ImageNet weights.")] = True,
+    pretrained: Annotated[bool, Option(help="Start from pretrained weights.")] = True,
     weights: Annotated[
-        Path | None, Option(help="A file of ImageNet weights, instead of the hub's.")
+        Path | None, Option(help="Pretrained weights on this machine, instead of the hub's.")
     ] = None,
     init: Annotated[Path | None, Option(help="A model to fine-tune, on any classes.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the last epoch.")] = False,
@@ -89,6 +102,9 @@ def command(
     )
     if done is None:
         return
+    if done.accuracy:
+        by_class = ((name, f"{iou:.1%}") for name, iou in done.accuracy.iou.items())
+        print(table([("class", "IoU on val"), *by_class]))
     if done.earlier_model:
         print(f"kept the earlier {done.path} as {done.earlier_model}")
     print(

@@ -26,6 +26,8 @@ MIN_STEPS = 8
 MAX_STEPS = 40
 MAX_WORK = 2e11  # operations, after which a large network settles for two classes
 ENOUGH = 0.25  # of a class's blocks must come out as that class
+CLEAR_LEAD = 0.03  # of the largest score: a block that is nearly a tie changes class in fp16
+MISSING_WEIGHT = 4.0  # in the loss, of a class that has not come out yet
 
 
 def optimise_probes(module: nn.Module, spec: ModelSpec, size: Size) -> Probes:
@@ -48,10 +50,11 @@ def optimise_probes(module: nn.Module, spec: ModelSpec, size: Size) -> Probes:
             pattern = sum(functional.interpolate(each, size, mode="bilinear") for each in layers)
             pixels = 255 * torch.sigmoid(torch.as_tensor(pattern))
             scores = module(standardise(pixels, spec))
-            best = scores.max(dim=1).indices
+            top, best = scores.detach().topk(2, dim=1)
+            is_clear = top[:, 0] - top[:, 1] > CLEAR_LEAD * scores.detach().abs().max()
             hits, wanted = (
-                each.bincount(minlength=255)
-                for each in (targets[best == targets], targets.flatten())
+                each.bincount(minlength=len(spec.classes))
+                for each in (targets[(best[:, 0] == targets) & is_clear], targets.flatten())
             )
             found = (hits >= ENOUGH * wanted)[wanted > 0]
             is_costly = step * work >= MAX_WORK
@@ -59,7 +62,9 @@ def optimise_probes(module: nn.Module, spec: ModelSpec, size: Size) -> Probes:
                 break
             if not scores.requires_grad:  # the module's own code turns gradients off
                 return search_probes(partial(numpy_scores, module, spec), size)
-            gradients = torch.autograd.grad(functional.cross_entropy(scores, targets), layers)
+            weights = torch.where(hits < ENOUGH * wanted, MISSING_WEIGHT, 1.0)
+            loss = functional.cross_entropy(scores, targets, weights)
+            gradients = torch.autograd.grad(loss, layers)
             for layer, gradient in zip(layers, gradients, strict=True):
                 layer.grad = gradient / (gradient.abs().mean() + 1e-30)  # even if they are tiny
             optimiser.step()

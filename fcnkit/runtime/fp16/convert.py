@@ -3,6 +3,10 @@
 It costs rounding: about one part in a thousand after each node. A node stays in fp32 if any tensor
 that it reads or writes could overflow, or is so small that it would lose its digits. The graph's
 input and output keep their types. A known head changes as a whole, so engines still recognise it.
+
+In a transformer, LayerNormalization and Softmax stay in fp32, and so do the residual sums and the
+attention scores that they read. None of these holds many weights, and users of TensorRT 10 report
+wrong masks when they are in fp16.
 """
 
 from dataclasses import replace
@@ -24,9 +28,11 @@ SMALLEST = float(np.finfo(np.float16).smallest_normal) * HEADROOM
 # The operators known to take half precision, and how many of their first inputs hold data.
 _DATA_INPUTS = {
     "Add": 2, "AveragePool": 1, "Cast": 1, "Concat": 99, "Conv": 3, "ConvTranspose": 3,
-    "HardSigmoid": 1, "HardSwish": 1, "LeakyRelu": 1, "MaxPool": 1, "Mul": 2, "Relu": 1,
+    "DepthToSpace": 1, "Div": 2, "Erf": 1, "Gemm": 3, "HardSigmoid": 1, "HardSwish": 1,
+    "LeakyRelu": 1, "MatMul": 2, "MaxPool": 1, "Mul": 2, "Pad": 3, "Relu": 1, "Reshape": 1,
     "Resize": 1, "Sigmoid": 1, "Slice": 1, "Sub": 2, "Transpose": 1,
 }  # fmt: skip
+_NORMALISING = {"LayerNormalization": "Add", "Softmax": "MatMul"}  # and what usually feeds each
 
 
 def at_precision(model: ModelFile, precision: str | None) -> ModelFile:
@@ -59,6 +65,8 @@ def _to_half(model: ModelFile) -> tuple[ModelProto, str | None]:
     in_head = {node.output[0] for node in head}
     head_data = {name for node in head for name in node.input if name in floats}
 
+    exact = _exact_results(model.onnx)
+
     writer = Writer("fp16")
     halves: dict[str, str] = {}  # an fp32 tensor's name, to that of its half-precision twin
 
@@ -72,12 +80,15 @@ def _to_half(model: ModelFile) -> tuple[ModelProto, str | None]:
     for node in (node for node in graph.node if node.output[0] not in in_head):
         data = [name for name in node.input[: _DATA_INPUTS.get(node.op_type, 0)] if name in floats]
         result = node.output[0]
-        if node.op_type in _DATA_INPUTS and len(node.output) == 1 and safe >= {*data, result}:
+        can_halve = node.op_type in _DATA_INPUTS and len(node.output) == 1 and result not in exact
+        if can_halve and safe >= {*data, result}:
             halves[result] = result + HALF_SUFFIX
             twin = _half_twin(node, {name: half_of(name) for name in data}, halves[result])
             writer.nodes.append(twin)
             # Dropped again by `assemble` wherever no fp32 node reads it.
             writer.op("Cast", halves[result], to=TensorProto.FLOAT, output=result)
+        elif node.op_type == "Shape":  # so that no cast back is made for its sake alone
+            writer.nodes += rewired([node], halves)
         else:
             writer.nodes.append(node)
 
@@ -88,6 +99,18 @@ def _to_half(model: ModelFile) -> tuple[ModelProto, str | None]:
         head = half_head.nodes
         writer.constants += half_head.constants
     return assemble(model.onnx, [*writer.nodes, *head], writer.constants), head_input
+
+
+def _exact_results(model: ModelProto) -> set[str]:
+    """Residual sums and attention scores."""
+    nodes, weights = model.graph.node, {each.name for each in model.graph.initializer}
+    readers = {node.input[0]: node.op_type for node in nodes if node.op_type in _NORMALISING}
+    return {
+        node.output[0]
+        for node in nodes
+        if _NORMALISING.get(readers.get(node.output[0], "")) == node.op_type
+        and weights.isdisjoint(node.input)
+    }
 
 
 def _half_twin(node: NodeProto, inputs: dict[str, str], output: str) -> NodeProto:
@@ -113,7 +136,7 @@ def rounded_like_a_gpu(model: ModelFile) -> ModelFile:
             is_half = node.attribute[0].i == TensorProto.FLOAT16
             twin.attribute[0].i = TensorProto.FLOAT if is_half else node.attribute[0].i
         else:
-            is_half = node.op_type != "ArgMax" and not halves.isdisjoint(node.input)
+            is_half = node.op_type not in ("ArgMax", "Shape") and not halves.isdisjoint(node.input)
         writer.nodes.append(twin)
         if is_half:
             halves.add(node.output[0])

@@ -72,7 +72,7 @@ def pseudo_label(
         raise InputError("--unlabelled needs validation images to score its teacher; label more")
     teacher = distillation.teacher or DEFAULT_TEACHER
     features = FeatureCache(teacher, world.device)
-    unlabelled = gather_unlabelled(distillation.unlabelled, dataset)
+    unlabelled = gather_unlabelled(distillation.unlabelled, dataset, student.spec.scale)
     log.info("%s", unlabelled)
     probe = fit_probe(features, training, "fitting the teacher")
     scores = score_probe(probe, features, validation)

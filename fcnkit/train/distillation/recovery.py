@@ -63,6 +63,6 @@ def distil(student: Network, teacher: Network, crops: BlendedCrops, seconds: flo
     with tqdm(total=round(seconds), desc="distilling", unit="s", leave=False, disable=None) as bar:
         while (spent := monotonic() - began) < seconds:
             optimiser.param_groups[0]["lr"] = rate * one_cycle(spent / seconds)
-            step(*next(crops), teacher_targets=torch.empty(0))
+            step(*next(crops), None)
             bar.update(int(spent) - bar.n)
     student.zero_grad()

@@ -69,7 +69,9 @@ def tune(
         original = replace(original, spec=replace(original.spec, source_sides=dataset.source_sides))
     training = dataset.splits["train"]
     validation = validation_sample(dataset.splits["val"], training)
-    pictures = gather_unlabelled(unlabelled, dataset) if unlabelled else Unlabelled()
+    pictures = (
+        gather_unlabelled(unlabelled, dataset, original.spec.scale) if unlabelled else Unlabelled()
+    )
     if unlabelled:
         log.info("%s", pictures)
     sizes = list(run_sizes(validation.sizes, original.spec.scaling))

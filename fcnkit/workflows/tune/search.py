@@ -84,6 +84,9 @@ class Search:
 
     def _explore_pruning(self, teacher: Network, exploring: float) -> None:
         """`exploring` is the time to leave after each stage for trying its network."""
+        if not teacher.can_be_pruned:
+            log.info("%s cannot be pruned", teacher.architecture)
+            return
         network, share, fitted = teacher, 0.0, True
         for stages_left in range(PRUNING_STAGES, 0, -1):
             seconds = (self._deadline - time.monotonic()) / stages_left - exploring
