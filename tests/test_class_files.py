@@ -23,12 +23,16 @@ BY_ID = {
         "# id name\n0 background\n1 leaf\n2 spot\n255 ignore",
         "Pixel Value Class\n0 background\n1 leaf\n2 spot",
         "background, leaf, spot",
+        "0 - background\n2 - spot\n1 - leaf",
+        "background -> 0\nspot -> 2\nleaf -> 1",
+        "background (0)\nspot (2)\nleaf (1)",
         "classes\nbackground\nleaf\nspot",
     ],
     "classes.csv": [
         "My classes;;\n;;\nName;Count;Idx\nleaf;70;1\nspot;9;2\nbackground;800;0",
         ",class_name,class_id\n0,spot,2\n1,leaf,1\n2,background,0",
         "Klasse,Wert\nleaf,1\nspot,2\nbackground,0",
+        '"0","background"\n"2","spot"\n"1","leaf"',
         "label\nbackground\nleaf\nspot",
     ],
     "id2label.json": [{"2": "spot", "0": "background", "1": "leaf"}],
@@ -46,6 +50,7 @@ BY_ID = {
 }
 BY_COLOUR = {
     "class_dict.csv": [
+        'name,color\nspot,"51,221,255,255"\nleaf,"250,50,83,255"',
         "b,g,r,name\n83,50,250,leaf\n255,221,51,spot\n0,0,0,background",
         'name,color\nspot,"51,221,255"\nleaf,"(250, 50, 83)"',
         "id,name,r,g,b\n1,leaf,250,50,83\n2,spot,51,221,255",
@@ -181,3 +186,25 @@ def test_default_colours_are_far_apart_except_for_vocs_classes():
     palette = np.array([*ModelSpec([f"c{n}" for n in range(20)]).palette, VOC_COLOURS[255]])
     assert min(np.abs(a - b).max() for a, b in itertools.combinations(palette, 2)) >= 70
     assert ModelSpec(VOC_CLASSES).palette == VOC_COLOURS[:21]
+
+
+@pytest.mark.parametrize(
+    "text", ["['background', 'leaf', 'spot']", "id,trainId,name\n0,0,background\n1,2,a\n2,1,b"]
+)
+def test_an_unusable_class_file_is_a_fault_where_images_are_numbered(tmp_path, text):
+    WRITERS["split first"](tmp_path, items_named(lambda number, place: str(number)))
+    (tmp_path / "classes.txt").unlink()
+    put(tmp_path / "labels.txt", text)
+    assert "labels.txt is no usable class file" in reading(tmp_path)
+
+
+def test_an_unknown_heading_does_not_shift_the_names(tmp_path):
+    written(tmp_path, text="Klasse\nbackground\nleaf\nspot")
+    fault = reading(tmp_path)
+    assert "If 'Klasse' is a heading, remove that line" in fault
+    assert isinstance(reading(tmp_path, **advised(fault)[0]), dict)
+
+
+def test_one_line_of_text_is_no_class_file(tmp_path):
+    written(tmp_path, name="ATTRIBUTION.txt", text="Taken by the clinic")
+    assert isinstance(reading(tmp_path), dict)

@@ -149,3 +149,11 @@ def test_photos_beside_their_annotations_are_no_masks(tmp_path):
     WRITERS["labelme"](tmp_path / "annotated", items)
     WRITERS["VOC"](tmp_path / "converted", items)
     assert reading(tmp_path, masks="annotated") == expected(items)
+
+
+def test_labelme_that_names_another_image_is_a_fault(tmp_path):
+    for name, stated in ("ab", "bb"):
+        put(tmp_path / f"{name}.png", items_named()[0].image)
+        shape = {"label": "leaf", "points": [[1, 1], [9, 1], [9, 9]]}
+        put(tmp_path / f"{name}.json", {"shapes": [shape], "imagePath": f"{stated}.png"})
+    assert "correct the imagePath" in reading(tmp_path)

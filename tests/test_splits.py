@@ -194,3 +194,29 @@ def test_export_renames_the_classes_and_eval_still_knows_the_data(demo_checkpoin
         "has 4"
         in fcnkit("export", demo_checkpoint, "-o", renamed, "--classes", "a,b", status=2).err
     )
+
+
+NAMES = {split: [i.name for i in ITEMS if i.split == split] for split in ("train", "val", "test")}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("splits.yaml", "\n".join(f"{key}: [{', '.join(each)}]" for key, each in NAMES.items())),
+        ("splits.json", {i.name: i.split for i in ITEMS}),
+        ("a.json", {key: [{"image": f"images/{i}.png"} for i in NAMES[key]] for key in NAMES}),
+        ("a.csv", "\n".join(["name,is_test", *(f"{i.name},{i.split == 'test'}" for i in ITEMS)])),
+        ("train_test_split.xlsx", "PK"),
+    ],
+)
+def test_splits_in_a_form_that_is_not_read_are_a_fault(tmp_path, name, content):
+    flat(tmp_path, ITEMS)
+    put(tmp_path / name, content)
+    assert f"{name} may give the images' splits" in reading(tmp_path)
+
+
+def test_settings_and_logs_give_no_splits(tmp_path):
+    flat(tmp_path, items_named(lambda number, place: str(number)))
+    put(tmp_path / "split_config.json", {"train": 0.8, "val": 0.2})
+    put(tmp_path / "history.json", {"epoch": list(range(9)), "train": [0.5], "val": [0.6]})
+    assert isinstance(reading(tmp_path), dict)

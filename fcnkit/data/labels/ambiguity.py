@@ -73,5 +73,11 @@ def refuse_shifted_ids(
                 f"{source}, so {names[0]!r} may have the value 0 or 1. For 0, {numbered(0)}; for "
                 f"1, {numbered(1)}"
             )
+        may_have_heading = classes.places.get("background") == 1 and not classes.colours
+        if found[-1] < count - 1 and may_have_heading and is_whole and classes.file:
+            raise InputError(
+                f"{source}. If {names[0]!r} is a heading, remove that line; if it is the class "
+                f"with the value 0, {numbered(0)}"
+            )
         if found[-1] < count - 1 and lacks_background and classes.file:
             raise InputError(f"{source}. {without}; if 0 is {names[0]!r}, {numbered(0)}")

@@ -41,6 +41,8 @@ _ROW_FORMS = [
         (_NAME, _COLOUR), (_ID + r"[.)]?", _NAME), (_NAME, _ID),
     )
 ]  # fmt: skip
+# What people write between an id and its name: `1 - cat`, `cat -> 1`, `cat (1)`.
+_LINK = re.compile(r"(?<=\d)\s+-\s+|\s+-\s+(?=\d+$)|\s*[-=]+>\s*|\s*\((\d+)\)$")
 _NUMBER_CELL = re.compile(r"(^|[\t,;])\s*[\d.]+\s*($|[\t,;])")
 _BRACKETED = re.compile(r"[(\[]\s*(\d+)[,\s]+(\d+)[,\s]+(\d+)\s*[)\]]")
 
@@ -104,12 +106,11 @@ def _id(row: Row) -> int:
 
 
 def _colour(value: object) -> Colour:
+    parts = re.findall(r"[\d.]+", re.sub(r"\.0\b", "", str(value)))
     if match := re.fullmatch("#?([0-9a-fA-F]{6})", str(value).strip()):
         red, green, blue = bytes.fromhex(match[1])
-    elif len(
-        parts := re.findall(r"[\d.]+", re.sub(r"\.0\b", "", str(value)))
-    ) == 3 and "." not in "".join(parts):
-        red, green, blue = map(int, parts)
+    elif parts[2:] and parts[3:] in ([], ["255"]) and "." not in "".join(parts):  # or opaque RGBA
+        red, green, blue = map(int, parts[:3])
     else:
         raise InputError(f"the colour {str(value)[:40]!r} must be r,g,b or #rrggbb")
     return red, green, blue
@@ -137,7 +138,7 @@ def _rows_of_lines(lines: list[str], is_csv: bool) -> list[Row]:
     if is_header and (rows := _rows_by_form(entries[1:])):
         return rows
     for line in entries:
-        if re.search(r"[\t,;:=]\s*\d|^\d+\s*[\t,;:=]", line):
+        if re.search(r"""[\t,;:=][\s"]*\d|^"?\d+[\s"]*[\t,;:=]|^[\[{]\s*(['"]|$)""", line):
             raise InputError(
                 f"its lines, such as {line[:60]!r}, do not all have one form; give each class one "
                 "line, below a header such as id,name or name,r,g,b"
@@ -154,6 +155,7 @@ def _rows_of_lines(lines: list[str], is_csv: bool) -> list[Row]:
 
 def _rows_by_form(lines: Sequence[str]) -> list[Row] | None:
     """For a table with no header: the first order of columns that fits every line."""
+    lines = [_LINK.sub(r" \1", line.replace('"', "")) for line in lines]
     for form in _ROW_FORMS:
         rows: list[Row] = [match.groupdict() for line in lines if (match := form.fullmatch(line))]
         # `type 1` and `type 2` are names.

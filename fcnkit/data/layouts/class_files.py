@@ -36,7 +36,7 @@ def read_own_classes(layout: Layout, search: Search) -> None:
         try:
             classes = read_class_file(file.path)
         except InputError as error:
-            if is_usual or (is_named and not _is_about_images(file, search)):
+            if is_usual or (is_named and not _is_about_images(file, layout, search)):
                 faults.append(f"{error}. Correct it, or use --classes")
                 layout.roles[file.path] = "class file"
             continue
@@ -74,7 +74,10 @@ def _is_named_for_classes(file: File) -> bool:
 def _is_table(file: File, classes: ClassList) -> bool:
     """For a file whose name does not say so, since any text reads as a list of names."""
     has_key = re.search(rb'names"?\s*:|"classes"', head_of(file.path))
-    return bool(classes.ids or classes.colours or has_key) or classes.places.get("background") == 0
+    if classes.ids or classes.colours or has_key:
+        return True
+    # Any one line reads as a class after the background.
+    return classes.places.get("background") == 0 and b"background" in head_of(file.path).lower()
 
 
 def _disagreement(first: File, second: File) -> str:
@@ -135,11 +138,14 @@ def _holds_something_else(file: File, classes: ClassList, search: Search) -> boo
     return bool(is_coco) or (not _is_named_for_classes(file) and min(classes.values) > 1)
 
 
-def _is_about_images(file: File, search: Search) -> bool:
-    """As a table of each image's class is."""
-    words = re.split(r'[\s,;:"/]+', head_of(file.path).decode(errors="replace"))
+def _is_about_images(file: File, layout: Layout, search: Search) -> bool:
+    """As a table of each image's class is. A few small numbers may be ids, not images' names."""
+    words = set(re.split(r'[\s,;:"/]+', head_of(file.path).decode(errors="replace")))
     is_document = file.suffix in (".json", ".yaml", ".yml") and "class" not in file.stem.lower()
-    return is_document or len({word for word in words if _is_an_image(word, search)}) > 1
+    images = [word for word in words if _is_an_image(word, search)]
+    if not all(each.labels.stem in words for each in layout.found):
+        images = [word for word in images if not (word.isdecimal() and len(word) <= 3)]
+    return is_document or len(images) > 1
 
 
 def _is_an_image(name: str, search: Search) -> bool:

@@ -53,6 +53,12 @@ def find_labelme(search: Search) -> Layout | None:
 
 def _found(search: Search, file: File, drawing: Drawing, images: list[File]) -> Found:
     split = search.entry(file).split
+    if len(images) == 2 and images[0].stem != images[1].stem == file.stem:
+        why = (
+            f"{file.path} is named as {images[1].path}, but its imagePath is {images[0].path}; "
+            "correct the imagePath, or rename the JSON file"
+        )
+        return Found(why, None, file, split)
     if len(images) != 1:
         why = ambiguous_image(drawing, images) if images else missing_image(drawing)
         return Found(why, None, file, split)

@@ -8,13 +8,16 @@ from functools import cached_property
 from fcnkit.core.errors import InputError
 from fcnkit.data.files.inventory import PICTURE_SUFFIXES, File, Index, normalised
 from fcnkit.data.files.names import SPLIT_WORDS, is_derived, read_name, words_of
-from fcnkit.data.files.text import head_of, read_json, read_lines
+from fcnkit.data.files.text import MAX_TEXT_BYTES, ends_of, head_of, read_json, read_lines
 from fcnkit.data.labels.pair import Pair
 from fcnkit.data.layouts.base import EVERY_SPLIT, UNUSED, Found, Layout, Search
 from fcnkit.data.layouts.folders import CVAT_FILES, VOC_LISTS
 
 _SPLITS = ("train", "val", "eval", "test")
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json")
+_TEXT_SUFFIXES = (*_LIST_SUFFIXES, ".yaml", ".yml")
+_BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".mat", ".pkl", ".npy", ".npz")
+_FLAG = re.compile(r"(?i)\bis[_ ]?(train|val|test)")
 _OTHER_TASKS = re.compile("(^|/)ImageSets/(Main|Layout|Action)/")
 _HEADER = re.compile(r"(?i)[\W_]*(id|image|file|name|path)\D*")
 _MEASUREMENT = re.compile(r"\d+[\s,;].*\d\.\d")
@@ -128,6 +131,9 @@ class _Lists:
             elif file.path not in self._layout.roles and file.path.is_file():
                 for name, members in self._groups(file).items():
                     lists[name][file] = members
+        if not lists and len({*_own_splits(self._layout.found)}) == 1:
+            for file in filter(self._may_give_splits, self._search.files):
+                self._refuse_unread(file)
         groups: Groups = {}
         for name, by_file in lists.items():
             # Beside `train.txt`, a `trainval.txt` is read only when --split names it.
@@ -138,6 +144,29 @@ class _Lists:
         if "train" in groups:
             groups["train"] += groups.get("default", [])  # CVAT's subset of all the rest
         return groups
+
+    def _may_give_splits(self, file: File) -> bool:
+        """Whether a file with no role names two splits and most images, in whatever form."""
+        if file.path in self._layout.roles or file.path in self._found:
+            return False
+        if file.suffix not in _TEXT_SUFFIXES or file.stem in self._search.stems:
+            return file.suffix in _BINARY_SUFFIXES and "split" in file.stem.lower()
+        is_named = "split" in file.stem.lower()
+        if not file.path.is_file() or not (is_named or _has_a_split_word(file)):
+            return False
+        text = ends_of(file.path, MAX_TEXT_BYTES // 2).decode(errors="replace")
+        if not is_named and re.search(r'"annotations"\s*:', text):  # `train` may be a category
+            return False
+        splits = {SPLIT_WORDS.get(word.lower()) for word in {*re.findall("[A-Za-z]+", text)}}
+        if len(splits - {None}) < 2 and not _FLAG.search(text.partition("\n")[0]):
+            return False
+        cells = {cell.strip() for cell in re.split(r"""[][{}"',;:/\\\t\n]|- """, text)}
+        # Epochs and counts are numbers too.
+        cells = {cell for cell in cells if is_named or not (cell.isdecimal() and len(cell) <= 3)}
+        images = [each.image for each in self._layout.found if each.image]
+        return 2 * sum(each.stem in cells or each.path.name in cells for each in images) > len(
+            images
+        )
 
     def _is_only_a_split(self, file: File) -> bool:
         is_word = file.stem.lower() in SPLIT_WORDS and file.stem.lower() != "trainval"
@@ -184,6 +213,7 @@ class _Lists:
 
     def _refuse_unread(self, file: File) -> None:
         if not any(each.split for each in self._layout.found):
+            self._layout.roles[file.path] = "split list"
             self._layout.faults[EVERY_SPLIT].append(
                 f"{file.path} may give the images' splits, in a form that fcnkit does not read; "
                 "list them in train.txt and val.txt instead, and remove it"
@@ -252,9 +282,13 @@ class _Lists:
         return None
 
 
+def _has_a_split_word(file: File) -> bool:
+    return bool(_SPLIT_WORD.search(head_of(file.path).decode(errors="replace")))
+
+
 def _rows(file: File, split: str | None, is_wanted: bool) -> list[Row]:
     """Each entry, with its split: from a column, a key or the file's name."""
-    if not (split or is_wanted or _SPLIT_WORD.search(head_of(file.path).decode(errors="replace"))):
+    if not (split or is_wanted or _has_a_split_word(file)):
         return []
     if file.suffix == ".json":
         if file.path.stat().st_size > 64 << 20 or not re.search(rb'\[\s*"', head_of(file.path)):
