@@ -157,3 +157,15 @@ def test_labelme_that_names_another_image_is_a_fault(tmp_path):
         shape = {"label": "leaf", "points": [[1, 1], [9, 1], [9, 9]]}
         put(tmp_path / f"{name}.json", {"shapes": [shape], "imagePath": f"{stated}.png"})
     assert "correct the imagePath" in reading(tmp_path)
+
+
+@pytest.mark.parametrize(("width", "name"), [(float("inf"), "leaf"), (9, None)])
+def test_coco_with_no_real_size_or_name_is_a_fault(tmp_path, width, name):
+    put(tmp_path / "a.png", items_named()[0].image)
+    document = {
+        "images": [{"id": 1, "file_name": "a.png", "width": width, "height": 9}],
+        "categories": [{"id": 1, "name": name}],
+        "annotations": [{"image_id": 1, "category_id": 1, "segmentation": [[1, 1, 8, 1, 8, 8]]}],
+    }
+    put(tmp_path / "coco.json", document)
+    assert "is not whole COCO JSON" in reading(tmp_path)

@@ -32,7 +32,7 @@ def find_coco(search: Search) -> Layout | None:
         for file, document in documents.items():
             layout.roles[file.path] = "annotations"
             _add(layout, search, file, document, classes)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         names = ", ".join(str(file.path) for file in documents)
         raise InputError(f"{names} is not whole COCO JSON ({error!r}); export it again") from error
     return layout
@@ -49,6 +49,8 @@ def _classes(documents: list[dict[str, Any]]) -> ClassList:
         used = {each["category_id"] for each in document["annotations"]}
         parents = {each.get("supercategory") for each in document.get("categories", [])}
         for category in sorted(document.get("categories", []), key=lambda each: each["id"]):
+            if category["name"] is None:
+                raise ValueError(f"the category {category['id']} has no name")
             # Roboflow lists the project itself, as the parent of the real classes.
             if not (category["id"] == 0 and 0 not in used and category["name"] in parents):
                 names.append(str(category["name"]))

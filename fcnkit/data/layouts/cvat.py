@@ -52,7 +52,7 @@ def find_cvat(search: Search) -> Layout | None:
             for image in root.iterfind("image"):
                 if len(image):  # else nobody has labelled it
                     _add(layout, search, file, image, classes)
-    except (KeyError, ValueError) as error:
+    except (KeyError, ValueError, OverflowError) as error:
         raise InputError(f"{names} is not whole CVAT XML ({error!r}); export it again") from error
     if empty := sum(not len(image) for root in roots.values() for image in root.iterfind("image")):
         layout.notes.append(f"{empty} frames have no shape; a tag would make a frame background")

@@ -38,7 +38,7 @@ def find_labelme(search: Search) -> Layout | None:
                 documents.append((file, shapes, size, _images(search, file, document)))
         except InputError as error:
             layout.found.append(Found(str(error), None, file, None))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             why = f"{file.path} is not whole labelme JSON ({error!r}); save it again"
             layout.found.append(Found(why, None, file, None))
     if not (labels := sorted({label for _, shapes, *_ in documents for label, _ in shapes})):
