@@ -8,7 +8,7 @@ KERNELS := fcnkit/runtime/engines/gpu
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-heavy lint models tuned taught race race-training race-runtime gpu-check gpu-dry-run kernels arm-check
+.PHONY: demo test test-heavy lint models tuned taught race race-training race-runtime race-answers gpu-check gpu-dry-run kernels arm-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
@@ -65,6 +65,12 @@ race-runtime: trained/fcn8s.onnx .venv/dev-ready
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.large_images "$(UNLABELLED)"
 	$(BIN)/python -m benchmarks.race_video "$(UNLABELLED)"
+
+race-answers: trained/fcn8s.onnx .venv/dev-ready
+	$(BIN)/python -m benchmarks.regions $< "$(VOC)/JPEGImages"
+	$(BIN)/python -m benchmarks.geotiff $< "$(firstword $(wildcard $(VOC)/JPEGImages/*.jpg))"
+	$(BIN)/python -m benchmarks.suggest ranking "$(VOC)" --model $<
+	$(BIN)/python -m benchmarks.suggest choice "$(VOC)"
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check

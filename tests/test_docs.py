@@ -57,13 +57,17 @@ def workplace(tmp_path, monkeypatch, demo_checkpoint):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name
 )
-def test_the_commands_run(page, workplace):
+def test_the_commands_run(page, workplace, monkeypatch):
     if page.name == "import.md":
         torch.save(from_jetson(made(theirs.jetson).state_dict()), "model_best.pth.tar")
         Path("my_model.py").write_text(Path(theirs.__file__).read_text() + "build = Small")
         torch.save(made(theirs.Small).state_dict(), "weights.pt")
         save_onnx(made(theirs.Small), "theirs.onnx")
         exec(blocks(page, "python"), {"module": made(theirs.Small)})
+    if page.name == "labelling.md":
+        draw_shapes(Path("many"), {"photo": 30}, Size(64, 96), seed=2)
+        shutil.copytree("many/JPEGImages", "photos", dirs_exist_ok=True)
+        monkeypatch.setattr("fcnkit.workflows.suggest.features.TOKENS", 6)
     if page.name == "engines.md":
         pytest.importorskip("tensorrt_rtx")
     for line in blocks(page, "sh").replace("\\\n", "").splitlines():
@@ -71,6 +75,12 @@ def test_the_commands_run(page, workplace):
         shorter = SHORTER.get(command, [])["--init" in arguments :]
         assert program == "fcnkit"
         assert fcnkit(command, *arguments, *shorter).out
+        if command == "suggest" and not Path("round1.pt").exists():  # in place of a person
+            fcnkit(
+                "predict", "fcn8s.onnx", arguments[-1], "-o", arguments[-1], "--format", "labelme"
+            )
+        if command == "train" and "round1.pt" in arguments:
+            shutil.copy("fcn8s.pt", "round1.pt")
         if command == "train" and "fcn8s.pt" in arguments[:3] and "--init" not in arguments:
             Path("fcn8s.old1.pt").replace("fcn8s.pt")  # one that has learned, for what follows
 

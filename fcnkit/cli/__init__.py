@@ -21,8 +21,8 @@ from fcnkit.core.errors import is_out_of_memory
 
 # Each is a module in commands/, with a function `command`.
 COMMANDS = (
-    "demo", "check", "train", "export", "build", "verify", "eval", "bench", "predict", "tune",
-    "inspect", "doctor",
+    "demo", "check", "train", "export", "build", "verify", "eval", "bench", "predict", "suggest",
+    "tune", "inspect", "doctor",
 )  # fmt: skip
 
 

@@ -24,6 +24,11 @@ def _plain(value: Any) -> object:
     return str(value) if isinstance(value, Path) else asdict(value)
 
 
+def print_failures(failed: list[dict[str, str]]) -> None:
+    for failure in failed:
+        print(f"error: {failure['error']}", file=sys.stderr)
+
+
 def print_verdict(verdict: "Verdict") -> None:
     for note in verdict.notes:
         print(note)

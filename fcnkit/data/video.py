@@ -86,7 +86,8 @@ class Video:
         rate = Fraction(stream.average_rate or stream.guessed_rate or 25)
         self.format = Format(rate, stream.codec_context.height, stream.sample_aspect_ratio)
         self.frame_count: int | None = stream.frames or None
-        self.is_endless = self.is_live and not self._container.duration  # a URL may name a file
+        self.duration = (self._container.duration or 0) / self._av.time_base  # 0: not known
+        self.is_endless = self.is_live and not self.duration  # a URL may name a file
         self._is_avi = self._container.format.name == "avi"
         self._read_up_to = Fraction(0)  # in seconds
 
@@ -137,10 +138,9 @@ class Video:
         """In seconds; 0 if the source has none that can be trusted."""
         if self.is_live or not self._container.format.name.startswith(_FORMATS_WITH_DURATION):
             return 0
-        duration = (self._container.duration or 0) / self._av.time_base
         if self._is_avi:  # FFmpeg shortens a cut AVI's duration, but not its count of slots
-            return max(duration, self._stream.frames * self._stream.time_base)
-        return duration
+            return max(self.duration, self._stream.frames * self._stream.time_base)
+        return self.duration
 
     def close(self) -> None:
         self._container.close()

@@ -1,11 +1,10 @@
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from fcnkit.cli import options
-from fcnkit.cli.printing import print_json
+from fcnkit.cli.printing import print_failures, print_json
 
 
 def command(
@@ -68,8 +67,7 @@ def command(
         bands=parse_bands(bands),
         seconds=seconds,
     )
-    for failure in done.failed:
-        print(f"error: {failure['error']}", file=sys.stderr)
+    print_failures(done.failed)
     if json:
         print_json(done)
     else:

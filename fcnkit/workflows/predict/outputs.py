@@ -107,7 +107,7 @@ def _video_outputs(stem: Path, format: str | None) -> Outputs:
     return {role: Path(f"{stem}{suffix}") for role, suffix in suffixes.items()}
 
 
-def gather(inputs: Sequence[Path], output_folder: Path) -> dict[Path, Path]:
+def gather(inputs: Sequence[Path], output_folder: Path | None) -> dict[Path, Path]:
     """Each image once, with its path below the input that named it."""
     images: dict[str, tuple[Path, Path]] = {}
     for source in inputs:
@@ -124,7 +124,8 @@ def gather(inputs: Sequence[Path], output_folder: Path) -> dict[Path, Path]:
             found = sorted({*found, *broken})
             if photos and videos:
                 log.info("%s has %d videos too; name each to segment it", source, len(videos))
-            real_output = Path(os.path.realpath(output_folder))  # `resolve` fails on a link loop
+            # `resolve` fails on a link loop.
+            real_output = Path(os.path.realpath(output_folder or source))
             if source.resolve() in real_output.parents:  # earlier results are no input
                 inner = source / real_output.relative_to(source.resolve())
                 found = [image for image in found if inner not in image.parents]

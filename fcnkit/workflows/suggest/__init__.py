@@ -1,0 +1,1 @@
+"""`suggest`: which images, or frames of a video, to label next."""
