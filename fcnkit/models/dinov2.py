@@ -55,9 +55,9 @@ class DinoV2(Backbone):
     def forward(self, image: Tensor) -> Features:
         patches = self.patches(functional.avg_pool2d(image, 2))
         positions = functional.interpolate(self.positions, patches.shape[2:], mode="bilinear")
-        # Padding makes room for the class token, which so needs no batch size.
-        tokens = functional.pad(patches.flatten(2).mT, (0, 0, 1, 0))
-        tokens = tokens + torch.cat([self.class_token, positions.flatten(2).mT], dim=1)
+        # Zero padding, plus the class token, puts that token first with no need of a batch size.
+        tokens = (patches + positions).flatten(2).mT - self.class_token
+        tokens = functional.pad(tokens, (0, 0, 1, 0)) + self.class_token
         for block in self.blocks:
             tokens = block(tokens)
         return {32: self.norm(tokens)[:, 1:].mT.reshape(patches.shape)}
