@@ -31,7 +31,7 @@ lint: .venv/dev-ready
 models: trained/fcn8s.pt trained/fcn32s.pt
 
 trained/fcn8s.pt: | .venv/demo-ready
-	$(BIN)/fcnkit train "$(VOC)" -o $@
+	$(BIN)/fcnkit train "$(VOC)" -o $@ --backbone resnet18
 
 trained/fcn32s.pt: | .venv/demo-ready
 	$(BIN)/fcnkit train "$(VOC)" -o $@ --model fcn32s --upsample learned --epochs 5 \

@@ -61,14 +61,14 @@ def theirs():
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, theirs):
-    """The folder of a short run, its arguments, and what it printed."""
+    """The folder of a short run with no --backbone, its arguments, and what it printed."""
     folder = tmp_path_factory.mktemp("hybrid")
     theirs.save_pretrained(folder / "weights")
     mobilenet = enlivened(torchvision.models.mobilenet_v3_large())
     save_file(mobilenet.state_dict(), folder / "weights/mobilenet.safetensors")
     draw_shapes(folder / "data", {"train": 16, "val": 4}, Size(64, 96))
     arguments = ["train", folder / "data", "--weights", folder / "weights", "--epochs", 5]
-    arguments += ["--backbone", "dinov2", "--model", "fcn2s", "-o"]
+    arguments += ["--model", "fcn2s", "-o"]
     return folder, arguments, fcnkit(*arguments, folder / "m.pt")
 
 
@@ -145,6 +145,14 @@ def test_two_processes_train_it(trained, tmp_path):
     assert log[-1]["loss"] < log[0]["loss"]
 
 
+def test_the_default_backbone_follows_the_recipe_and_the_weights(trained, tmp_path):
+    torch.save({"conv1.weight": torch.zeros(1)}, tmp_path / "resnet.pth")
+    files = [None, trained[0] / "weights/model.safetensors", tmp_path / "resnet.pth"]
+    found = [Start(weights=file).architecture(None, fine_tunes=False).backbone for file in files]
+    assert found == ["dinov2", "dinov2", "resnet18"]
+    assert Start().architecture(None, fine_tunes=True).backbone == "resnet18"
+
+
 def test_thin_classes_get_a_finer_stride_where_the_network_has_one(tmp_path):
     for backbone, widths, model in (
         ("dinov2", [900, 1.5], "fcn2s"),
@@ -162,7 +170,6 @@ def test_large_images_are_tiled_by_default(trained):
     engine = TorchEngine(checkpoint.model, replace(checkpoint.spec, scale="pixel"))
     fitter, full_hd = Fitter(engine, None, None), Size(1080, 1920)
     assert [fitter.is_tiled(size) for size in (Size(720, 1280), full_hd)] == [False, True]
-    assert fitter.untiled_run_size(full_hd) == full_hd  # a frame on the GPU cannot be tiled
     assert Segmenter(engine)(np.zeros((64, 16000), np.uint8)).mask.shape == (64, 16000)
 
 

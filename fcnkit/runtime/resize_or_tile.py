@@ -38,7 +38,7 @@ class Fitter:
 
     def untiled_run_size(self, size: Size) -> Size:
         """For a frame on the GPU."""
-        if self.tile_for(self.run_size(size), on_gpu=True):
+        if self.is_tiled(size):
             raise InputError(
                 f"the GPU frame is {size.spelled_out()}, which must be tiled, and only host images "
                 "are; copy it to a NumPy array, or shrink it with max_side"
@@ -72,14 +72,14 @@ class Fitter:
             self._scaling.check(size)
         return self._scaling.run_size(size, tiled=bool(self._tile))
 
-    def tile_for(self, size: Size, *, on_gpu: bool = False) -> Size | None:
+    def tile_for(self, size: Size) -> Size | None:
         """None if the image runs whole, or the engine must be left to refuse it."""
         spec, limits = self._engine.spec, self._engine.limits
         if spec.fixed_size or not (self._tile or tiles_by_default(spec)):
             return None
         side = self._tile or max(size.padded())
-        # A transformer's cost for each pixel grows with the image, so it has a smaller tile.
-        whole_pixels = 2 * spec.tile**2 if spec.tile and not on_gpu else WHOLE_PIXELS
+        # A transformer grows slower and less accurate with the image, so it has a smaller tile.
+        whole_pixels = 2 * spec.tile**2 if spec.tile else WHOLE_PIXELS
         if not self._tile and size.height * size.width > whole_pixels:
             side = spec.tile or max(TILE, 4 * self.margin)
         tile = Size(*(min(side, limit) for limit in (limits.max_size if limits else (side, side))))

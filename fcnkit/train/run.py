@@ -71,7 +71,8 @@ def train(
     if distillation and recipe.is_classic:
         raise InputError("--unlabelled needs the default optimizer; drop --optimizer sgd")
     earlier = start.earlier(recipe.pretrained)
-    architecture = start.architecture(earlier)
+    fine_tunes = bool(distillation) or not recipe.freezes_early_layers
+    architecture = start.architecture(earlier, fine_tunes=fine_tunes)
     if distillation and architecture.backbone == "dinov2":
         raise InputError(
             "--unlabelled lets DINOv2 teach a convolutional network, and this one is DINOv2 "

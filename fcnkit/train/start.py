@@ -13,7 +13,12 @@ from fcnkit.data.labels.class_list import plain_name
 from fcnkit.importers.known_checkpoints import open_checkpoint
 from fcnkit.models import Architecture, Checkpoint, TrainableNetwork
 from fcnkit.models.catalogue import family_of, new_network
+from fcnkit.models.dinov2 import holds_dinov2
 from fcnkit.models.network import STRIDES
+from fcnkit.models.tensor_file import read_tensors
+
+DEFAULT_BACKBONE = "dinov2"
+CONVOLUTIONAL_BACKBONE = "resnet18"
 
 log = logging.getLogger("fcnkit")
 
@@ -42,8 +47,13 @@ class Start:
             raise InputError(f"{self.init} has the backbone {backbone}; drop --backbone")
         return earlier
 
-    def architecture(self, earlier: Checkpoint | None) -> Architecture:
-        usual = earlier.model.architecture if earlier else Architecture()
+    def architecture(self, earlier: Checkpoint | None, *, fine_tunes: bool) -> Architecture:
+        """`fine_tunes`: the recipe is one that changes the whole backbone, as dinov2's does not."""
+        usual = Architecture(backbone=DEFAULT_BACKBONE)
+        if earlier:
+            usual = earlier.model.architecture
+        elif self.choices.get("backbone") is None and (fine_tunes or not self._may_be_dinov2()):
+            usual = Architecture(backbone=CONVOLUTIONAL_BACKBONE)
         architecture = replace(usual, **self.choices)  # type: ignore[arg-type]
         family_of(architecture)
         return architecture
@@ -86,3 +96,6 @@ class Start:
         elif pretrained:
             model.load_pretrained(self.weights, as_student=as_student)
         return Checkpoint(model, spec)
+
+    def _may_be_dinov2(self) -> bool:
+        return not self.weights or self.weights.is_dir() or holds_dinov2(read_tensors(self.weights))

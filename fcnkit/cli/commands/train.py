@@ -27,7 +27,7 @@ def command(
     backbone: Annotated[
         str | None,
         Option(
-            help="resnet18, the default, dinov2, resnet34, resnet50, mobilenetv3, vgg16 "
+            help="dinov2, the default, resnet18, resnet34, resnet50, mobilenetv3, vgg16 "
             "or timm/NAME."
         ),
     ] = None,
