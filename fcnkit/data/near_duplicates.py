@@ -16,6 +16,8 @@ SAME = 0.97  # of two copies
 SAME_DETAIL = 0.8  # of two copies' second derivatives
 _PRODUCTS_AT_ONCE = 1 << 22
 
+Thumbnails = Sequence[Floats] | Floats
+
 
 class Seen(Protocol):
     @property
@@ -34,7 +36,7 @@ def thumbnail(pixels: NDArray[np.integer]) -> Floats:
 
 
 def similar(
-    first: Sequence[Floats], second: Sequence[Floats], least: float = SIMILAR
+    first: Thumbnails, second: Thumbnails, least: float = SIMILAR
 ) -> Iterator[tuple[int, NDArray[np.intp]]]:
     """For each of `first` that has any, those of `second` that resemble it or its mirror image."""
     if not len(second):
@@ -51,7 +53,7 @@ def similar(
             yield start + row, np.flatnonzero(close[row])
 
 
-def copies(first: Sequence[Floats], second: Sequence[Floats]) -> dict[int, int]:
+def copies(first: Thumbnails, second: Thumbnails) -> dict[int, int]:
     """Those of `first` that are in `second`, perhaps saved anew, resized, relit or mirrored.
 
     Lighting alone can make thumbnails correlate, so their detail must too.

@@ -12,7 +12,7 @@ from fcnkit.core.errors import SetupError
 from fcnkit.core.images import Floats, Pixels, normalise, resize_image
 from fcnkit.core.sizes import GRID, Size
 from fcnkit.core.spec import ModelSpec
-from fcnkit.models.dinov2 import DinoV2
+from fcnkit.models.backbones import Backbone
 from fcnkit.models.engine import best_device
 from fcnkit.models.hybrid import Hybrid
 from fcnkit.models.network import Architecture
@@ -27,7 +27,7 @@ def feature_size(size: Size) -> Size:
     return Size(GRID * rows, GRID * round(TOKENS / rows))
 
 
-def pretrained_backbone(weights: Path | None) -> DinoV2:
+def pretrained_backbone(weights: Path | None) -> Backbone:
     network = Hybrid(Architecture(model="fcn32s", backbone="dinov2"), 2)
     try:
         network.load_pretrained(weights, as_student=False)
@@ -42,7 +42,7 @@ class Describer:
         self._device = best_device(device)
         self._backbone = pretrained_backbone(weights).to(self._device)
         self._class_tokens: list[torch.Tensor] = []  # which the backbone itself does not return
-        self._backbone.norm.register_forward_hook(
+        self._backbone.get_submodule("norm").register_forward_hook(
             lambda _layer, _inputs, tokens: self._class_tokens.append(tokens[0, 0])
         )
 
