@@ -75,7 +75,7 @@ race-answers: trained/fcn8s.onnx .venv/dev-ready
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check
 
-# The wheel on aarch64, under QEMU. Its downloads stay in .arm_cache/.
+# The cuda engine over stub libraries. Its downloads stay in .gpu_cache/.
 gpu-dry-run: .venv/dev-ready
 	$(BIN)/python -m checks.gpu_dry_run
 
@@ -86,6 +86,7 @@ kernels:
 	$(COMPILER)/bin/python $(KERNELS)/kernel_source.py
 	$(COMPILER)/lib/*/site-packages/nvidia/cuda_nvcc/bin/ptxas -arch sm_87 -o /dev/null $(KERNELS)/kernels.ptx
 
+# The wheel on aarch64, under QEMU. Its downloads stay in .arm_cache/.
 arm-check:
 	$(PYTHON) checks/arm.py
 

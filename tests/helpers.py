@@ -74,10 +74,14 @@ def lively_hybrid(architecture):
         model.load_pretrained(None, as_student=False)
     except SetupError as error:
         pytest.skip(str(error))
+    return without_zero_layers(model).eval()
+
+
+def without_zero_layers(model):
     for layer in model.modules():
         if isinstance(layer, torch.nn.Conv2d) and not layer.weight.any():
             layer.reset_parameters()
-    return model.eval()
+    return model
 
 
 def imagenet_backbone(name):
@@ -94,7 +98,7 @@ def imagenet_backbone(name):
 def enlivened(model):
     """Untrained, but with no weight left at a value that would hide a fault: 0, 1 or symmetric."""
     for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
+        if isinstance(layer, torch.nn.BatchNorm2d) and layer.affine:
             layer.momentum = None
             layer.weight.uniform_(0.5, 1)
             layer.bias.normal_(0, 0.1)

@@ -14,11 +14,11 @@ from fcnkit.importers.module import ModuleSource
 from fcnkit.models import Architecture
 from fcnkit.models.catalogue import new_network
 from tests import their_networks
-from tests.helpers import CLASSES, enlivened
+from tests.helpers import CLASSES, enlivened, without_zero_layers
 
 
 def ours(**choices):
-    return new_network(Architecture(**choices), len(CLASSES))
+    return without_zero_layers(new_network(Architecture(**choices), len(CLASSES)))
 
 
 OURS = {
