@@ -124,7 +124,7 @@ def pytorch_script(path: Path, precision: str) -> Script:
 
 def fcnkit_script(path: Path, form: str) -> Script:
     from fcnkit import Segmenter
-    from fcnkit.core.images import pad
+    from fcnkit.core.images.arrays import pad
     from fcnkit.runtime.engines.cpu.engine import CpuEngine
     from fcnkit.runtime.model_file import ModelFile
 

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from benchmarks import TRAINED
 from fcnkit.cli import main
-from fcnkit.core.image_files import save_image
+from fcnkit.core.images.files import save_image
 
 HEIGHT, WIDTH, CRACK_WIDTH = 3000, 4000, 6
 

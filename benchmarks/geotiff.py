@@ -14,7 +14,7 @@ import numpy as np
 import rasterio
 from rasterio.transform import from_origin
 
-from fcnkit.core.image_files import read_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.workflows.predict.run import predict

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from onnx import ModelProto, TensorProto
 
-from fcnkit.core.images import Pixels, normalisation, pad, pad_into
+from fcnkit.core.images.arrays import Pixels, normalisation, pad, pad_into
 from fcnkit.core.sizes import Size
 from fcnkit.models import Checkpoint
 from fcnkit.runtime.engines.cuda import PROVIDER, cuda_library

@@ -12,8 +12,8 @@ from PIL import Image
 
 from benchmarks import TRAINED
 from fcnkit import Segmenter
-from fcnkit.core.image_files import find_images, read_image
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.images.files import find_images, read_image
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.tiles import spans
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks import TRAINED
 from fcnkit import Segmenter
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.finding import photographs
 from fcnkit.data.options import DataOptions

@@ -19,7 +19,7 @@ from benchmarks.cpu_peers import Entrant, file_of, script_of, stream_of
 from benchmarks.race_files import prepare, with_classes
 from benchmarks.weights import checkpoint_for
 from fcnkit.core.confusion import Confusion
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions

@@ -12,8 +12,8 @@ import torch
 from onnxruntime import quantization
 
 from benchmarks.cpu_peers import normalised, onnxruntime_script
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import pad
+from fcnkit.core.images.arrays import pad
+from fcnkit.core.images.files import read_image
 from fcnkit.core.spec import ModelSpec
 from fcnkit.export.convert import Converter
 from fcnkit.importers.module import ModuleSource

@@ -14,7 +14,7 @@ import torch
 from benchmarks import gpu_peers
 from benchmarks.weights import checkpoint_for
 from fcnkit import Segmenter
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.core.sizes import Size
 from fcnkit.export.convert import Converter
 from fcnkit.importers.module import ModuleSource

@@ -14,8 +14,8 @@ from torchvision.models import segmentation
 
 from benchmarks.cpu_peers import normalised, onnxruntime_script
 from fcnkit import ModelSpec, Segmenter
-from fcnkit.core.image_files import find_images, read_image
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.images.files import find_images, read_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.export.convert import Converter

@@ -10,8 +10,8 @@ import onnxruntime
 from benchmarks.cpu_peers import onnxruntime_script
 from benchmarks.weights import checkpoint_for
 from fcnkit import Segmenter
-from fcnkit.core.image_files import find_images, read_image
-from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.images.arrays import Pixels, resize_image
+from fcnkit.core.images.files import find_images, read_image
 from fcnkit.core.sizes import Size
 from fcnkit.export.convert import Converter
 from fcnkit.importers.module import ModuleSource

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import fcnkit
 from benchmarks import TRAINED
-from fcnkit.core.image_files import find_images
+from fcnkit.core.images.files import find_images
 from fcnkit.measure.latency import race
 
 FOLDER_IMAGES = 100

@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks import TRAINED
 from fcnkit import Segmenter
-from fcnkit.core.image_files import find_images, read_image
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.images.files import find_images, read_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.video import Format, Frame
 from fcnkit.data.video_writer import video_writer

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from fcnkit import Segmenter
-from fcnkit.core.image_files import find_images, read_image
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.images.files import find_images, read_image
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.regions.region import find_regions
 

@@ -14,8 +14,8 @@ from scipy.stats import spearmanr
 from torch.nn import functional
 
 from fcnkit import Segmenter
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import normalise, resize_image, resize_mask
+from fcnkit.core.images.arrays import normalise, resize_image, resize_mask
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOID
 from fcnkit.data.dataset import read_dataset

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fcnkit import InputError, ModelSpec
-from fcnkit.core.bit_depth import choose_range, percentiles
-from fcnkit.core.images import as_rgb
+from fcnkit.core.images.arrays import as_rgb
+from fcnkit.core.images.bit_depth import choose_range, percentiles
 
 SCENE = np.add.outer(np.linspace(0.1, 0.5, 64), np.linspace(0, 0.4, 80))
 TWELVE_BITS, SIXTEEN_BITS, THERMAL = (0, 4095), (0, 65535), (28500, 31500)

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 from fcnkit import InputError, Segmenter
-from fcnkit.core.image_files import find_images, read_image
+from fcnkit.core.images.files import find_images, read_image
 from fcnkit.measure.verification import compare
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores

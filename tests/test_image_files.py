@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from fcnkit import FcnkitError, InputError, Segmenter
-from fcnkit.core import image_files
 from fcnkit.core.files import find_files
-from fcnkit.core.image_files import read_header, read_image, read_levels
+from fcnkit.core.images import files
+from fcnkit.core.images.files import read_header, read_image, read_levels
 from fcnkit.data.finding import photographs
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import edited, fcnkit, real_data
@@ -44,7 +44,7 @@ def test_a_cut_short_image_is_never_half_a_mask(segment, kind):
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
 @pytest.mark.parametrize("turn", range(1, 9))
 def test_every_exif_orientation(kind, turn, monkeypatch):
-    monkeypatch.setattr(image_files, "_STRIP_PIXELS", 900)  # as for a very large image
+    monkeypatch.setattr(files, "_STRIP_PIXELS", 900)  # as for a very large image
     exif = Image.Exif()
     exif[0x0112] = turn
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded("PNG", exif=exif))))

@@ -13,8 +13,8 @@ from torch.nn.functional import interpolate
 
 from checks.simulated_gpu.network import SimulatedEngine
 from fcnkit import Segmenter
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import pad, resize_image
+from fcnkit.core.images.arrays import pad, resize_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.measure.verification import answer_from, compare
 from fcnkit.models import Checkpoint

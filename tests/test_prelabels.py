@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 
 from fcnkit import InputError, ModelSpec, Segmenter
-from fcnkit.core.image_files import read_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.finding import find_layout
 from fcnkit.data.labels.drawing import polygon_region

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from fcnkit import InputError, ModelSpec, Segmenter
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import export

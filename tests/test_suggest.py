@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from fcnkit import Segmenter, SetupError
-from fcnkit.core.image_files import read_image
+from fcnkit.core.images.files import read_image
 from fcnkit.data.video import Video
 from fcnkit.models import hybrid
 from fcnkit.workflows.suggest.choose import Seen, choose

@@ -11,8 +11,8 @@ import tifffile
 from PIL import Image
 
 from fcnkit import InputError, Segmenter
-from fcnkit.core.image_files import open_image, read_header, read_image, read_levels
-from fcnkit.core.tiff import TiffImage
+from fcnkit.core.images.files import open_image, read_header, read_image, read_levels
+from fcnkit.core.images.tiff import TiffImage
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from tests.helpers import edited, fcnkit
@@ -130,7 +130,7 @@ def test_the_pixel_limit_holds_for_tiff(monkeypatch):
 def test_a_jpeg_does_not_import_tifffile(tmp_path):
     Image.fromarray(BYTES[..., :3]).save(tmp_path / "a.jpg")
     program = (
-        "import sys; from fcnkit.core.image_files import read_image; read_image(sys.argv[1]); "
+        "import sys; from fcnkit.core.images.files import read_image; read_image(sys.argv[1]); "
         "sys.exit('tifffile' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "a.jpg"], check=True)

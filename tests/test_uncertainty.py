@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from checks.simulated_gpu.network import SimulatedEngine
 from fcnkit import InputError, ModelSpec, Segmenter
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.base import EngineOptions, FinishedRun
 from fcnkit.runtime.engines.cpu.head import CpuHead

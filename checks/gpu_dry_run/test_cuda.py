@@ -69,8 +69,7 @@ def test_a_steady_frame(gpu, model, precision, tmp_path, monkeypatch, caplog):
         segment.warm_up(FRAME.shape[:2])
         assert not caplog.text, "the head and the CUDA graph must not fall back"
         # Release 1.23 hands a Concat of unequal parts its arguments through pinned memory.
-        has_concat = model.stem == "unet" or (model.stem, precision) == ("fcn4s-dinov2", "fp16")
-        has_tables = has_concat and cuda.cuda_library().__version__.startswith("1.23.")
+        has_tables = model.stem == "unet" and cuda.cuda_library().__version__.startswith("1.23.")
         assert set(gpu.captured) - ON_THE_DEVICE == ({"table upload"} if has_tables else set())
         # TF32 is off in fp32, and with it the tensor cores.
         kinds = ("tensor-core convolution", "plain convolution")

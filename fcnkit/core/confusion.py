@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 
 
 class Confusion:

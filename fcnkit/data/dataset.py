@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import check_bands_apply
+from fcnkit.core.images.files import check_bands_apply
 from fcnkit.core.spec import ModelSpec, parse_bands
 from fcnkit.core.voc import Colour
 from fcnkit.data import remembered

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fcnkit.core.images import Floats
+from fcnkit.core.images.arrays import Floats
 from fcnkit.data.labels.pair import Pair
 
 SIDE = 16

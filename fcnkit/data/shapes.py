@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from fcnkit.core.files import write_bytes
-from fcnkit.core.image_files import save_image
+from fcnkit.core.images.files import save_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOC_COLOURS
 from fcnkit.data.labels.class_file import CLASS_FILE

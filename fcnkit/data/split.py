@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.labels.masks import MaskReader

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcnkit.core.bit_depth import Percentiles, choose_range, has_fewer_bits, percentiles
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import read_header, read_levels
-from fcnkit.core.images import Floats
+from fcnkit.core.images.arrays import Floats
+from fcnkit.core.images.bit_depth import Percentiles, choose_range, has_fewer_bits, percentiles
+from fcnkit.core.images.files import read_header, read_levels
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import Bands, ModelSpec
 from fcnkit.data.labels.masks import SNAP_REMEDY, MaskCounts, MaskReader

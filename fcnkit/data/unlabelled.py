@@ -15,8 +15,8 @@ from PIL import Image
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import cache_folder, find_files
-from fcnkit.core.image_files import read_image, save_image
-from fcnkit.core.images import Floats, Pixels, as_rgb
+from fcnkit.core.images.arrays import Floats, Pixels, as_rgb
+from fcnkit.core.images.files import read_image, save_image
 from fcnkit.core.scaling import FAR_LARGER
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import Dataset

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fcnkit.core.errors import InputError, require
-from fcnkit.core.images import Levels
+from fcnkit.core.images.arrays import Levels
 from fcnkit.core.urls import is_url, shown_name
 
 VIDEO_SUFFIXES = (

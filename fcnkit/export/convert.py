@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from fcnkit.core.images import Floats, Pixels, pad
+from fcnkit.core.images.arrays import Floats, Pixels, pad
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import Colour
 from fcnkit.export.int8.calibration import Histogram, observe, read_tiles

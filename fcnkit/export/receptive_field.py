@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import ModelProto
 
-from fcnkit.core.images import normalise
+from fcnkit.core.images.arrays import normalise
 from fcnkit.core.sizes import GRID, Size, round_up
 from fcnkit.core.spec import ModelSpec
 from fcnkit.measure.verification import Case, mosaics

@@ -13,7 +13,7 @@ from onnx import ModelProto
 from torch import Tensor, nn
 
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError, require
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.sizes import GRID, Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.importers.builder import build_module

@@ -10,7 +10,7 @@ import onnx
 from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto, inliner, version_converter
 
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError
-from fcnkit.core.images import Floats, Pixels, pad
+from fcnkit.core.images.arrays import Floats, Pixels, pad
 from fcnkit.core.sizes import Size
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import (

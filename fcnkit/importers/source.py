@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from onnx import ModelProto
 
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.spec import ModelSpec
 from fcnkit.importers.onnx_graph import GraphSource
 from fcnkit.importers.options import ImportOptions

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fcnkit.core.confusion import Confusion
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.data.split import Split
 from fcnkit.runtime.segmenter import Segmenter
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.base import Engine, check_finite
 from fcnkit.runtime.parity import INT8_AGAINST_PYTORCH, Answer, Parity

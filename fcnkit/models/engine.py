@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.images import Pixels, own_rgb
+from fcnkit.core.images.arrays import Pixels, own_rgb
 from fcnkit.core.spec import ModelSpec
 from fcnkit.models.reference import best_classes, full_size_scores
 from fcnkit.runtime.engines.base import SCORE_STEP, Engine, FinishedRun, Run, check_finite

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.spec import ModelSpec
 
 

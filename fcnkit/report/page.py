@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from fcnkit.core.files import write_bytes
-from fcnkit.core.images import resize_image
+from fcnkit.core.images.arrays import resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.split import Split
 from fcnkit.measure.accuracy import Scores

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from fcnkit.core.images import Pixels, resize_image, resize_mask
+from fcnkit.core.images.arrays import Pixels, resize_image, resize_mask
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fcnkit.core.images import Floats, Pixels, with_edges
+from fcnkit.core.images.arrays import Floats, Pixels, with_edges
 from fcnkit.core.sizes import Size
 
 _BAND_PIXELS = 1 << 20

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fcnkit.core.confusion import Confusion
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.spec import ModelSpec
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from fcnkit.core.errors import InputError, ModelError
-from fcnkit.core.image_files import open_image
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
+from fcnkit.core.images.files import open_image
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.parity import Answer
 

@@ -3,7 +3,7 @@
 from numbers import Integral
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.images import Floats, Pixels, own_rgb, resize_image
+from fcnkit.core.images.arrays import Floats, Pixels, own_rgb, resize_image
 from fcnkit.core.sizes import GRID, MAX_IMAGE_PIXELS, Size, check_max_side
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import Engine, Run

@@ -12,8 +12,8 @@ from PIL.PngImagePlugin import PngInfo
 
 from fcnkit.core.errors import InputError, check_choice
 from fcnkit.core.files import PathLike, check_output
-from fcnkit.core.image_files import save_image
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
+from fcnkit.core.images.files import save_image
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
 from fcnkit.runtime.engines.base import Run

@@ -14,8 +14,8 @@ from PIL import Image
 
 from fcnkit.core.errors import InputError, check_choice
 from fcnkit.core.files import PathLike
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import Pixels, as_rgb
+from fcnkit.core.images.arrays import Pixels, as_rgb
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size, SizeLike, check_max_side
 from fcnkit.core.spec import CHANNEL_ORDERS, ModelSpec, parse_bands
 from fcnkit.runtime.engines.base import SIDE_BY_SIDE_PIXELS, Engine, EngineOptions, Run, SizeRange

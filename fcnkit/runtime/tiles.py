@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.sizes import GRID, Size, round_up
 from fcnkit.runtime.engines.base import Engine, FinishedRun, Run
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fcnkit.core.images import Floats, resize_mask
+from fcnkit.core.images.arrays import Floats, resize_mask
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import SCORE_STEP, Run

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from fcnkit.core.images import Pixels, own_rgb
+from fcnkit.core.images.arrays import Pixels, own_rgb
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOID

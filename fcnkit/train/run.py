@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from fcnkit.core.errors import CheckFailedError, InputError, SetupError, check_choice
 from fcnkit.core.files import SCRATCH, check_output, make_room, write_bytes
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.core.scaling import FAR_LARGER, SCALES
 from fcnkit.core.sizes import Size, check_max_side
 from fcnkit.core.spec import ModelSpec

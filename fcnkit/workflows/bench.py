@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from fcnkit.core.errors import FcnkitError, SetupError
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.images.arrays import Pixels, resize_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOC_CLASSES

@@ -8,7 +8,7 @@ import numpy as np
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import check_output
-from fcnkit.core.image_files import save_image
+from fcnkit.core.images.files import save_image
 from fcnkit.data.dataset import scan_dataset
 from fcnkit.data.files.inventory import group_by_form
 from fcnkit.data.layouts.base import Layout

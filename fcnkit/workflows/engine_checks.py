@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from fcnkit.core.errors import CheckFailedError
-from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.images.arrays import Pixels, resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.measure.verification import answer_from
 from fcnkit.runtime.engines.base import Engine

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fcnkit.core.files import check_output, check_replaceable
-from fcnkit.core.image_files import save_image
+from fcnkit.core.images.files import save_image
 from fcnkit.data.dataset import read_for_scoring
 from fcnkit.data.options import DataOptions
 from fcnkit.data.warnings import score_warnings

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import read_header
+from fcnkit.core.images.files import read_header
 from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec

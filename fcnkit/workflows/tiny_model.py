@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 from PIL import Image
 
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.sizes import GRID, Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.export.passes.byte_input import take_bytes

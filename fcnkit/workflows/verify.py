@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.images.arrays import Pixels, resize_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec

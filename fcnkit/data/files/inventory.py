@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fcnkit.core.files import find_files
-from fcnkit.core.image_files import IMAGE_SUFFIXES
+from fcnkit.core.images.files import IMAGE_SUFFIXES
 from fcnkit.data.files.names import SPLIT_WORDS, TOKEN, is_derived, role_of_word, split_of
 
 PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".gif")

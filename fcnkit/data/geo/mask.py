@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from fcnkit.core.files import atomic_write
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOID
 from fcnkit.data.geo.scene import Scene, rasterio

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fcnkit.core.bit_depth import check_fits, in_8_bits
 from fcnkit.core.errors import InputError, require
-from fcnkit.core.images import Levels, Pixels, check_bands
+from fcnkit.core.images.arrays import Levels, Pixels, check_bands
+from fcnkit.core.images.bit_depth import check_fits, in_8_bits
+from fcnkit.core.images.tiff import looks_like_alpha, too_many_bands, unknown_range, without_sign
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
-from fcnkit.core.tiff import looks_like_alpha, too_many_bands, unknown_range, without_sign
 
 MAX_SIDE = 1 << 18  # a strip is as wide as the scene
 _CACHE_BYTES = 64 << 20  # GDAL's own would take a twentieth of the machine's memory

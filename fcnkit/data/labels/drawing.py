@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fcnkit.core.errors import InputError, require
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.core.sizes import MAX_PIXELS, Size
 from fcnkit.core.voc import VOID
 

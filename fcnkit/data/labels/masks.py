@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import open_image, orientation, turned
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
+from fcnkit.core.images.files import open_image, orientation, turned
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
 from fcnkit.data.files.names import IMAGE, MASK

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import cache_folder, write_bytes
-from fcnkit.core.image_files import open_image
+from fcnkit.core.images.files import open_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.files.inventory import File
 from fcnkit.data.files.text import read_json

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import Floats, Pixels, resize_image
+from fcnkit.core.images.arrays import Floats, Pixels, resize_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import check_finite

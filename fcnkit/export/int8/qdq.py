@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import ModelProto, NodeProto
 
-from fcnkit.core.images import Floats
+from fcnkit.core.images.arrays import Floats
 from fcnkit.runtime.graph.edit import Writer, constant_value
 
 CPU_WEIGHT_LIMIT = 64  # larger weights saturate on x86 without VNNI

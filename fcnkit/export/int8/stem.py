@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from fcnkit.core.images import Floats
+from fcnkit.core.images.arrays import Floats
 from fcnkit.export.int8.qdq import (
     CPU_WEIGHT_LIMIT,
     Quantiser,

@@ -7,7 +7,7 @@ The cast comes first because TensorRT allows no other operator on uint8.
 
 from onnx import ModelProto, TensorProto
 
-from fcnkit.core.images import normalisation
+from fcnkit.core.images.arrays import normalisation
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.graph.edit import (
     IMAGE,

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from fcnkit.core.images import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.sizes import Size
 from fcnkit.measure.verification import Reference, answer_from
 from fcnkit.runtime.probes import Probes

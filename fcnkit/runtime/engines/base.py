@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from fcnkit.core.errors import CheckFailedError, InputError, SetupError
-from fcnkit.core.images import Floats, Pixels, normalise, own_rgb, pad
+from fcnkit.core.images.arrays import Floats, Pixels, normalise, own_rgb, pad
 from fcnkit.core.sizes import Size, SizeLike, check_run_size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.model_file import ModelFile

@@ -10,7 +10,7 @@ import json
 import numpy as np
 from onnx import ModelProto, TensorProto, shape_inference
 
-from fcnkit.core.images import Pixels, normalise, pad
+from fcnkit.core.images.arrays import Pixels, normalise, pad
 from fcnkit.runtime.graph.edit import IMAGE, Writer, assemble, tensor_info
 from fcnkit.runtime.model_file import RANGES_KEY, ModelFile, parse_json
 from fcnkit.runtime.ort import open_session, translated_errors

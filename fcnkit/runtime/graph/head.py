@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from fcnkit.core.images import Floats
+from fcnkit.core.images.arrays import Floats
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.graph.edit import (
     END,

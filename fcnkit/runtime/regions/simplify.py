@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.regions.region import Region, find_regions
 

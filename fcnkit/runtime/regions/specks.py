@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.runtime.regions.tracing import label
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fcnkit.core.images import Pixels
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.core.voc import VOID
 
 Indices = NDArray[np.intp]

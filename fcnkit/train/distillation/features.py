@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fcnkit.core.errors import SetupError, require
 from fcnkit.core.files import SCRATCH, cache_folder, write_bytes
-from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.images.arrays import Pixels, resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.models.reference import standardise

@@ -8,7 +8,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from fcnkit.core.confusion import Confusion
-from fcnkit.core.images import Pixels, resize_mask
+from fcnkit.core.images.arrays import Pixels, resize_mask
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOID
 from fcnkit.data.split import Split

@@ -12,8 +12,8 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from fcnkit.core.errors import CheckFailedError, InputError
-from fcnkit.core.image_files import read_image
-from fcnkit.core.images import Pixels, resize_image
+from fcnkit.core.images.arrays import Pixels, resize_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.split import Split

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fcnkit.core.errors import InputError, check_choice
 from fcnkit.core.files import check_copy, check_output, check_replaceable, find_files, missing_file
-from fcnkit.core.image_files import IMAGE_SUFFIXES, is_georeferenced, read_header
+from fcnkit.core.images.files import IMAGE_SUFFIXES, is_georeferenced, read_header
 from fcnkit.data.video import VIDEO_SUFFIXES
 from fcnkit.runtime.segmentation import MASK_KIND
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import copy_file, write_bytes
-from fcnkit.core.image_files import save_image
+from fcnkit.core.images.files import save_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.regions.simplify import Polygon, simple_polygons

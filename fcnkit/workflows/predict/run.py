@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.image_files import check_bands_apply, is_georeferenced, save_image
+from fcnkit.core.images.files import check_bands_apply, is_georeferenced, save_image
 from fcnkit.core.sizes import MAX_PIXELS
 from fcnkit.core.spec import Bands
 from fcnkit.core.urls import shown_name

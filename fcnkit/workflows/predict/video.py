@@ -10,7 +10,7 @@ from typing import Any
 
 from fcnkit.core.errors import InputError, require
 from fcnkit.core.files import atomic_write, unwritable
-from fcnkit.core.images import Levels
+from fcnkit.core.images.arrays import Levels
 from fcnkit.data.video import Frame, Video
 from fcnkit.data.video_writer import recorder, video_writer
 from fcnkit.report.pictures import overlay_with_inset_legend

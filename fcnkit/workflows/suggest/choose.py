@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fcnkit.core.images import Floats
+from fcnkit.core.images.arrays import Floats
 from fcnkit.data.near_duplicates import copies, similar
 
 _SAME_FEATURES = 0.999  # a cosine: such images are copies, even if they are too flat to correlate

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from fcnkit.core.errors import SetupError
-from fcnkit.core.images import Floats, Pixels, normalise, resize_image
+from fcnkit.core.images.arrays import Floats, Pixels, normalise, resize_image
 from fcnkit.core.sizes import GRID, Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.models.backbones import Backbone

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from fcnkit.core.bit_depth import choose_range, percentiles
 from fcnkit.core.errors import InputError, ModelError, require
 from fcnkit.core.files import check_copy, check_output, check_replaceable, copy_file
-from fcnkit.core.image_files import IMAGE_SUFFIXES, read_levels, save_image
-from fcnkit.core.images import Floats, Levels, Pixels, as_rgb
+from fcnkit.core.images.arrays import Floats, Levels, Pixels, as_rgb
+from fcnkit.core.images.bit_depth import choose_range, percentiles
+from fcnkit.core.images.files import IMAGE_SUFFIXES, read_levels, save_image
 from fcnkit.core.spec import Bands, ModelSpec
 from fcnkit.data.finding import unmarked_pictures
 from fcnkit.data.near_duplicates import thumbnail

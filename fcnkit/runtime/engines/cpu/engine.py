@@ -12,7 +12,7 @@ import numpy as np
 
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import ModelError
-from fcnkit.core.images import Floats, Pixels, own_rgb, pad
+from fcnkit.core.images.arrays import Floats, Pixels, own_rgb, pad
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import INT8_TARGETS
 from fcnkit.runtime.engines.base import (

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from fcnkit.core.images import Floats, Pixels, with_edges
+from fcnkit.core.images.arrays import Floats, Pixels, with_edges
 from fcnkit.runtime.graph.edit import Writer, assemble, empty_model, tensor_info
 from fcnkit.runtime.graph.head import Head
 from fcnkit.runtime.ort import one_thread_session

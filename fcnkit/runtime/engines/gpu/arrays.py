@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fcnkit.core.errors import InputError
-from fcnkit.core.images import check_layout
+from fcnkit.core.images.arrays import check_layout
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.gpu.device import CAPTURE_LOCK, Buffer, Event, Gpu, Memory, Stream
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fcnkit.core.errors import CheckFailedError, InputError, SetupError
-from fcnkit.core.images import Floats, Pixels, pad_into
+from fcnkit.core.images.arrays import Floats, Pixels, pad_into
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import Colour

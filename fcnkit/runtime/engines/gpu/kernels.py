@@ -6,7 +6,7 @@ from importlib import resources
 import numpy as np
 
 from fcnkit.core.errors import SetupError
-from fcnkit.core.images import Pixels, pad, resize_image
+from fcnkit.core.images.arrays import Pixels, pad, resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import Colour
 from fcnkit.runtime.engines.gpu.device import Gpu, Memory, Resource, Stream

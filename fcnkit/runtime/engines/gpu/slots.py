@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from fcnkit.core.errors import CheckFailedError
-from fcnkit.core.images import Floats, Pixels, own_rgb
+from fcnkit.core.images.arrays import Floats, Pixels, own_rgb
 from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOID
 from fcnkit.runtime.engines.base import Run, without_padding

@@ -16,7 +16,7 @@ from PIL import Image
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFile
 
 from fcnkit.core.errors import FcnkitError, InputError, install_command
-from fcnkit.core.images import Levels, pick_bands
+from fcnkit.core.images.arrays import Levels, pick_bands
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import Bands
 

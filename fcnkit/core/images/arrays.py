@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fcnkit.core.bit_depth import to_8_bits
 from fcnkit.core.errors import InputError
+from fcnkit.core.images.bit_depth import to_8_bits
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import Bands, ModelSpec
 from fcnkit.core.voc import Colour

@@ -14,12 +14,12 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedIm
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.files import PathLike, atomic_write, find_files, missing_file
-from fcnkit.core.images import Levels, Pixels, as_rgb, pick_bands
+from fcnkit.core.images.arrays import Levels, Pixels, as_rgb, pick_bands
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import Bands, ModelSpec
 
 if TYPE_CHECKING:
-    from fcnkit.core.tiff import TiffImage
+    from fcnkit.core.images.tiff import TiffImage
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", *TIFF_SUFFIXES, ".bmp", ".webp")
@@ -109,7 +109,7 @@ def is_georeferenced(path: Path) -> bool:
     """A TIFF that says where it lies, in its tags or in a world file. False if it is damaged."""
     if path.suffix.lower() not in TIFF_SUFFIXES:
         return False
-    from fcnkit.core.tiff import states_its_place
+    from fcnkit.core.images.tiff import states_its_place
 
     try:
         return states_its_place(path) or any(
@@ -174,7 +174,7 @@ def _translated_errors(name: str) -> Iterator[None]:
 
 
 def _tiff_image(file: IO[bytes], name: str, page: int | None = None) -> "TiffImage":
-    from fcnkit.core.tiff import TiffImage  # 50 ms that other formats need not pay
+    from fcnkit.core.images.tiff import TiffImage  # 50 ms that other formats need not pay
 
     return TiffImage(file, name, page)
 
