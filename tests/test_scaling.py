@@ -93,6 +93,7 @@ def test_a_scale_that_cannot_be_kept_is_refused(spec, remedy):
 def test_only_a_spec_that_the_first_release_would_misread_has_format_2():
     specs = (ModelSpec(["a", "b"], **PLAIN, scale=scale) for scale in (None, "frame", "pixel"))
     assert [spec.to_dict()["format"] for spec in specs] == [1, 2, 2]
+    assert ModelSpec(["a", "b"], tile=704, margin=32).to_dict()["format"] == 2
 
 
 def test_train_stores_the_scale_or_says_once_that_it_is_open(shapes, tmp_path):

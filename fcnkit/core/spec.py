@@ -15,7 +15,7 @@ from fcnkit.core.scaling import SCALES, Scaling
 from fcnkit.core.sizes import GRID, Size, check_max_side
 from fcnkit.core.voc import VOID, Colour
 
-SPEC_FORMAT = 2  # only a spec with `scale` or `bands` has it, so others still open in 0.1
+SPEC_FORMAT = 2  # only a spec with `scale`, `bands` or `tile` has it, so others open in 0.1
 MAX_CLASSES = 255
 PRECISIONS = ("fp32", "fp16", "int8")
 CHANNEL_ORDERS = ("rgb", "bgr")
@@ -173,7 +173,8 @@ class ModelSpec:
         return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": SPEC_FORMAT if self.scale or self.bands else 1, **asdict(self)}
+        is_new = self.scale or self.bands or self.tile
+        return {"format": SPEC_FORMAT if is_new else 1, **asdict(self)}
 
     @classmethod
     def from_dict(cls, stored: Any, source: object) -> "ModelSpec":
