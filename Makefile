@@ -37,8 +37,9 @@ trained/fcn32s.pt: | .venv/demo-ready
 	$(BIN)/fcnkit train "$(VOC)" -o $@ --model fcn32s --upsample learned --epochs 5 \
 		--batch-size 36 --crop 320x480 --optimizer sgd --lr 0.01 --weight-decay 0.001 --no-augment
 
+# The races time large images at their full size.
 trained/fcn8s.onnx: trained/fcn8s.pt
-	$(BIN)/fcnkit export $<
+	$(BIN)/fcnkit export $< --scale pixel
 
 taught: trained/taught.pt
 

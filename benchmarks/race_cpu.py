@@ -17,7 +17,7 @@ import torch
 from benchmarks import TRAINED
 from benchmarks.cpu_peers import Entrant, file_of, script_of, stream_of
 from benchmarks.race_files import prepare, with_classes
-from benchmarks.weights import checkpoint_for
+from benchmarks.weights import checkpoint_for, trained
 from fcnkit.core.confusion import Confusion
 from fcnkit.core.images.arrays import resize_image
 from fcnkit.core.sizes import Size
@@ -62,7 +62,7 @@ CASES = (
 def checkpoint_of(model: str) -> Checkpoint:
     if model == "fcn8s vgg16":
         return checkpoint_for(Architecture(backbone="vgg16"))[0]
-    checkpoint = Checkpoint.load(TRAINED / f"{model.split()[0]}.pt")
+    checkpoint = trained(model.split()[0])
     return with_classes(checkpoint, int(model.split()[1])) if "classes" in model else checkpoint
 
 
