@@ -55,7 +55,4 @@ def takes_data(command: Callable[..., None]) -> Callable[..., None]:
         command(data=data, **given)
 
     parameters = [each for name, each in (own | shared).items() if name != "data"]
-    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
-    with_data.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
-    with_data.__annotations__ = {each.name: each.annotation for each in parameters}
-    return with_data
+    return options.with_parameters(with_data, parameters)

@@ -1,11 +1,19 @@
 """Arguments and options that mean the same in every command."""
 
+import inspect
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, a built .engine or a .pt.")]
+Model = Annotated[
+    Path,
+    Argument(
+        metavar="MODEL",
+        help="An .onnx, a built .engine, a .pt, a save_pretrained folder or a name on the hub.",
+    ),
+]
 Checkpoint = Annotated[Path, Argument(metavar="CHECKPOINT", help="A .pt from `fcnkit train`.")]
 Engine = Annotated[str, Option(help="trt, cuda, cpu, or auto for the first of them that runs.")]
 Device = Annotated[int, Option(min=0, help="The GPU's number.")]
@@ -20,15 +28,6 @@ Bands = Annotated[
 Unlabelled = Annotated[
     Path | None, Option(help="A folder of images, or a video, with no masks, to learn from too.")
 ]
-Builder = Annotated[
-    str | None, Option("--from", help="FILE:FUNCTION that builds the network for other weights.")
-]
-Arch = Annotated[str | None, Option(help="fcn8s or fcn8s-at-once, where the weights cannot tell.")]
-Mean = Annotated[
-    str | None, Option(help="Of another program's model: imagenet, or 1 or 3 numbers.")
-]
-Std = Annotated[str | None, Option(help="Goes with --mean.")]
-Bgr = Annotated[bool, Option("--bgr", help="Another program's model takes BGR.")]
 Scale = Annotated[
     str | None,
     Option(
@@ -42,3 +41,13 @@ MaxSide = Annotated[
 Tile = Annotated[
     int | None, Option(help="Cut larger images into tiles of this side.  [default: as needed]")
 ]
+
+
+def with_parameters(
+    command: Callable[..., None], parameters: Sequence[inspect.Parameter]
+) -> Callable[..., None]:
+    """A function of `**given`, with these as the parameters that Typer sees."""
+    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command

@@ -15,10 +15,12 @@ from fcnkit.core.scaling import SCALES, Scaling
 from fcnkit.core.sizes import GRID, Size, check_max_side
 from fcnkit.core.voc import VOID, Colour
 
-SPEC_FORMAT = 2  # only a spec with `scale`, `bands` or `tile` has it, so others open in 0.1
+SPEC_FORMAT = 2  # only a spec that release 0.1 would misread has it; see `to_dict`
 MAX_CLASSES = 255
 PRECISIONS = ("fp32", "fp16", "int8")
 CHANNEL_ORDERS = ("rgb", "bgr")
+# Pillow's two, which antialias, and OpenCV's INTER_LINEAR, which does not.
+RESAMPLING_FILTERS = ("bilinear", "bicubic", "linear")
 EXTRAS = ("confidence", "logits")
 INT8_TARGETS = ("cpu", "trt")
 # A stored spec may lack the other fields, for which the defaults are safe.
@@ -69,6 +71,7 @@ class ModelSpec:
     source_sides: tuple[int, int] | None = None
     data_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     tile: int | None = None
+    resample: str | None = None
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
@@ -99,6 +102,8 @@ class ModelSpec:
                 raise InputError(f"{name} is {length}; it must be a multiple of {step}, from 0")
         if self.fixed_size is not None:
             object.__setattr__(self, "fixed_size", tuple(Size.of(self.fixed_size)))
+        if self.resample is not None:
+            check_choice("resample", self.resample, RESAMPLING_FILTERS)
         if self.source_sides is not None:
             usual, longest = map(operator.index, self.source_sides)
             if not 0 < usual <= longest:
@@ -173,7 +178,7 @@ class ModelSpec:
         return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]
 
     def to_dict(self) -> dict[str, Any]:
-        is_new = self.scale or self.bands or self.tile
+        is_new = self.scale or self.bands or self.tile or self.resample
         return {"format": SPEC_FORMAT if is_new else 1, **asdict(self)}
 
     @classmethod

@@ -27,6 +27,7 @@ from fcnkit.importers.outputs import (
     could_be_probabilities,
     main_output_index,
 )
+from fcnkit.models.checkpoint import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.tensor_file import read_tensors
 from fcnkit.models.weights import weights_hash
@@ -41,9 +42,16 @@ _KEEP_PROBABILITIES = (
 
 
 class ModuleSource:
-    def __init__(self, module: nn.Module, spec: ModelSpec, notes: list[str] | None = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        spec: ModelSpec,
+        notes: list[str] | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
         """`module` is in eval mode, on the CPU, and gives full-size scores."""
         self.module, self.spec, self.notes = module, spec, notes or []
+        self.checkpoint = checkpoint
 
     @classmethod
     def from_module(cls, module: object, spec: ModelSpec) -> "ModuleSource":
@@ -69,7 +77,7 @@ class ModuleSource:
     def from_file(cls, path: Path, options: ImportOptions) -> "ModuleSource":
         if not options.builder:
             checkpoint = open_checkpoint(path, options)
-            return cls(checkpoint.model, checkpoint.spec, list(checkpoint.notes))
+            return cls(checkpoint.model, checkpoint.spec, list(checkpoint.notes), checkpoint)
         if options.arch:
             raise InputError("--from builds the network, so there is none for --arch to choose")
         options.normalisation()  # if it is missing, say so before the user's code runs

@@ -33,7 +33,7 @@ _COMBINE = ("Add", "Sub", "Div", "Mul", "Mean", "Sum", "Concat", "ReduceMean")  
 
 
 class GraphSource:
-    module = None
+    module = checkpoint = None
     notes: list[str]
 
     def __init__(self, path: Path, options: ImportOptions) -> None:

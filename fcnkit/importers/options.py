@@ -1,6 +1,6 @@
 """What the user states of a model that another program saved: its classes and its preprocessing."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import IMAGENET, ModelSpec, Normalisation, check_class_count
@@ -20,8 +20,17 @@ class ImportOptions:
     mean: str | None = None
     std: str | None = None
     bgr: bool = False
+    resize: str | None = None  # HEIGHTxWIDTH, or "none"
+    # The --classes of a data set, which serves a model that names none itself.
+    data_classes: str | None = field(default=None, compare=False)
     # For verifying: the export's spec, which gives what neither the file nor the user states.
     fallback: ModelSpec | None = field(default=None, compare=False)
+
+    @property
+    def given(self) -> list[str]:
+        """The options that were used, as the command line spells them."""
+        names = [each.name for each in fields(self) if each.compare and getattr(self, each.name)]
+        return ["--from" if name == "builder" else f"--{name}" for name in names]
 
     @property
     def class_count(self) -> int | None:
@@ -123,6 +132,9 @@ class ImportOptions:
             f"classes ({names_from}): {', '.join(spec.classes)}",
             f"input ({input_from}): {scaling}",
         ]
+
+
+NOTHING_STATED = ImportOptions()
 
 
 def _shown(numbers: tuple[float, ...]) -> str:

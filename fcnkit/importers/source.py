@@ -1,5 +1,7 @@
 """A source: the original that a model is exported from, and verified against."""
 
+import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,6 +15,12 @@ from fcnkit.importers.options import ImportOptions
 if TYPE_CHECKING:
     from torch import nn
 
+    from fcnkit.models import Checkpoint
+
+WEIGHTS_SUFFIXES = (".pt", ".pth", ".tar", ".safetensors", ".ckpt", ".bin")
+_FILE_SUFFIXES = (*WEIGHTS_SUFFIXES, ".onnx", ".engine", ".plan", ".json", ".py")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
 
 class Source(Protocol):
     spec: ModelSpec
@@ -21,6 +29,10 @@ class Source(Protocol):
     @property
     def module(self) -> "nn.Module | None":
         """Normalised NCHW to full-size scores, if the source is PyTorch's."""
+
+    @property
+    def checkpoint(self) -> "Checkpoint | None":
+        """If the network is one that fcnkit builds itself, and so can save."""
 
     def scores(self, images: Pixels) -> Floats:
         """The original's NxCxHxW scores for RGB bytes, with preprocessing of its own."""
@@ -31,7 +43,23 @@ class Source(Protocol):
         """Normalised float NCHW `image` in, `logits` of the same size out."""
 
 
+def is_hub_name(path: Path) -> bool:
+    """OWNER/NAME, unless it is a path: OWNER is here, or NAME ends as a model file does."""
+    return (
+        bool(_HUB_NAME.fullmatch(path.as_posix()))
+        and not os.path.lexists(path.parent)
+        and path.suffix.lower() not in _FILE_SUFFIXES
+    )
+
+
+def is_pretrained(path: Path) -> bool:
+    """A folder that `save_pretrained` wrote, here or on the hub."""
+    is_folder = path.is_dir() and path.suffix.lower() != ".onnx"
+    return is_folder or is_hub_name(path)
+
+
 def open_source(path: Path, options: ImportOptions) -> Source:
+    """The one way in for anything that can be exported."""
     if path.suffix.lower() == ".onnx":
         return GraphSource(path, options)
     import fcnkit.models  # noqa: F401  (names the extra to install, if PyTorch is missing)

@@ -21,12 +21,13 @@ from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOC_CLASSES
+from fcnkit.importers.options import NOTHING_STATED, ImportOptions
 from fcnkit.measure.latency import measure
 from fcnkit.measure.machine import describe_machine, peak_memory_mb
 from fcnkit.measure.verification import Case, mosaics
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import engine_named, engine_of_file
-from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported
+from fcnkit.workflows.open_model import is_checkpoint, open_model, read_exported, read_spec
 
 USUAL_SIZE = Size(320, 480)
 
@@ -42,7 +43,11 @@ class Workload:
 
 
 def bench(
-    model: Path | None, engines: Sequence[str], options: EngineOptions, workload: Workload
+    model: Path | None,
+    engines: Sequence[str],
+    options: EngineOptions,
+    workload: Workload,
+    stated: ImportOptions = NOTHING_STATED,
 ) -> dict[str, Any]:
     for size in workload.sizes:
         check_run_size(workload.batch, size)
@@ -53,24 +58,27 @@ def bench(
         path = model or _newest_model()
         label = str(path or "an untrained fcn8s")
         path = path or _untrained_model(Path(scratch))
-        results = _time_model(path, engines, options, workload)
+        results = _time_model(path, engines, options, workload, stated)
     return {"model": label, "machine": describe_machine(), "results": results}
 
 
 def _time_model(
-    path: Path, engines: Sequence[str], options: EngineOptions, workload: Workload
+    path: Path,
+    engines: Sequence[str],
+    options: EngineOptions,
+    workload: Workload,
+    stated: ImportOptions,
 ) -> list[dict[str, Any]]:
-    spec = None if is_checkpoint(path) else read_exported(path).spec
-    fixed = spec.fixed_size if spec else None
-    workload = replace(workload, sizes=workload.sizes or [Size(*(fixed or USUAL_SIZE))])
+    spec = read_spec(path, stated)
+    workload = replace(workload, sizes=workload.sizes or [Size(*(spec.fixed_size or USUAL_SIZE))])
     batches = _batches(path, workload)
-    if spec and (spec.max_side or spec.scale == "frame"):
+    if spec.max_side or spec.scale == "frame":
         log.info("bench runs each size as it is, though this model resizes images")
     options = replace(options, run_sizes=workload.sizes, run_batch=workload.batch)
 
     results = []
     for name in dict.fromkeys(engines):
-        rows = _in_own_process(path, name, options, batches, workload.seconds)
+        rows = _in_own_process(path, name, options, batches, workload.seconds, stated)
         taken = rows[0]["engine"]
         convertible = rows[0]["precision"] == "fp32" and not engine_of_file(path)
         has_fp16 = not is_checkpoint(path) and "fp16" in engine_named(taken).precisions
@@ -110,10 +118,15 @@ def _in_own_process(path: Path, engine: str, *rest: Any) -> list[dict[str, Any]]
 
 
 def _time_engine(
-    path: Path, name: str, options: EngineOptions, batches: list[Pixels], seconds: float
+    path: Path,
+    name: str,
+    options: EngineOptions,
+    batches: list[Pixels],
+    seconds: float,
+    stated: ImportOptions = NOTHING_STATED,
 ) -> list[dict[str, Any]]:
     began = time.perf_counter()
-    with open_model(path, name, options) as engine:
+    with open_model(path, name, options, stated=stated) as engine:
         load_seconds = time.perf_counter() - began
         rows = []
         for images in batches:

@@ -9,6 +9,7 @@ from fcnkit.core.images.files import save_image
 from fcnkit.data.dataset import read_for_scoring
 from fcnkit.data.options import DataOptions
 from fcnkit.data.warnings import score_warnings
+from fcnkit.importers.options import NOTHING_STATED, ImportOptions
 from fcnkit.measure.accuracy import Accuracy, Scores
 from fcnkit.report.page import write_report
 from fcnkit.report.pictures import comparison_grid
@@ -39,14 +40,15 @@ def evaluate(
     *,
     max_side: int | None = None,
     tile: int | None = None,
+    stated: ImportOptions = NOTHING_STATED,
 ) -> Evaluation:
     """`report` names an HTML page to write, or a picture: a grid of image, prediction and truth."""
-    dataset = read_for_scoring(data, split_name, read_spec(model))
+    dataset = read_for_scoring(data, split_name, read_spec(model, stated))
     ((split_name, split),) = dataset.splits.items()
     warnings = score_warnings(dataset)
     notes = (note for note in dataset.notes if note not in warnings)
     log.info("%s", "\nnote: ".join([str(dataset), *notes]))
-    opened = open_model(model, engine, options, split.sizes, max_side, tile)
+    opened = open_model(model, engine, options, split.sizes, max_side, tile, stated)
     with opened, Segmenter(opened, max_side=max_side, tile=tile) as segment:
         if report:
             check_output(

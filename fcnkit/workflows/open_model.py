@@ -1,4 +1,4 @@
-"""Opening any MODEL that the command line takes: `.onnx`, `.engine` or `.pt`."""
+"""Opening any MODEL that the command line takes: `.onnx`, `.engine`, or a PyTorch source."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -11,6 +11,8 @@ from fcnkit.core.images.files import read_header
 from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
+from fcnkit.importers.options import NOTHING_STATED, ImportOptions
+from fcnkit.importers.source import WEIGHTS_SUFFIXES, is_pretrained, open_source
 from fcnkit.runtime.engines.base import Engine, EngineFile, EngineOptions
 from fcnkit.runtime.engines.choose import engine_of_file, open_engine
 from fcnkit.runtime.model_file import ModelFile
@@ -18,7 +20,8 @@ from fcnkit.runtime.resize_or_tile import tiles_by_default
 
 
 def is_checkpoint(path: Path) -> bool:
-    return path.suffix.lower() in (".pt", ".pth", ".tar", ".safetensors", ".ckpt", ".bin")
+    """Whether only PyTorch runs it: weights, a builder's file, a folder or a name on the hub."""
+    return path.suffix.lower() in (*WEIGHTS_SUFFIXES, ".py") or is_pretrained(path)
 
 
 def read_exported(path: Path) -> ModelFile | EngineFile:
@@ -27,12 +30,8 @@ def read_exported(path: Path) -> ModelFile | EngineFile:
     return owner.read_file(path) if owner else ModelFile.load(path)
 
 
-def read_spec(path: Path) -> ModelSpec:
-    if not is_checkpoint(path):
-        return read_exported(path).spec
-    from fcnkit.importers.known_checkpoints import open_checkpoint
-
-    return open_checkpoint(path).spec
+def read_spec(path: Path, stated: ImportOptions = NOTHING_STATED) -> ModelSpec:
+    return (open_source(path, stated) if is_checkpoint(path) else read_exported(path)).spec
 
 
 def open_model(
@@ -42,8 +41,13 @@ def open_model(
     image_sizes: Iterable[Size] = (),
     max_side: int | None = None,
     tile: int | None = None,
+    stated: ImportOptions = NOTHING_STATED,
 ) -> Engine:
     """The engine has room for `image_sizes`, if the model cannot run such images in tiles."""
+    if stated != NOTHING_STATED and not is_checkpoint(path):
+        raise InputError(
+            f"{path} runs as it was exported; give {', '.join(stated.given)} to `fcnkit export`"
+        )
     if engine_of_file(path):
         return open_engine(path, engine, options)
     if not is_checkpoint(path):
@@ -57,13 +61,13 @@ def open_model(
             f"{path} is a checkpoint, which runs only on PyTorch and in fp32; run "
             f"`fcnkit export {path}` and give the .onnx"
         )
-    from fcnkit.importers.known_checkpoints import open_checkpoint
+    source = open_source(path, stated)
     from fcnkit.models.engine import TorchEngine, best_device
 
-    checkpoint = open_checkpoint(path)
-    for note in checkpoint.notes:
+    for note in source.notes:
         logging.getLogger("fcnkit").info("%s", note)
-    return TorchEngine(checkpoint.model.to(best_device(options.device)), checkpoint.spec)
+    assert source.module is not None
+    return TorchEngine(source.module.to(best_device(options.device)), source.spec)
 
 
 def sizes_of(images: Iterable[Path]) -> Iterator[Size]:

@@ -4,9 +4,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fcnkit.cli import options
+from fcnkit.cli.import_options import Stated, takes_import
 from fcnkit.cli.printing import print_json, print_timings
 
 
+@takes_import
 def command(
     model: Annotated[
         Path | None,
@@ -29,6 +31,8 @@ def command(
     device: options.Device = 0,
     threads: options.Threads = None,
     json: options.Json = False,
+    *,
+    stated: Stated,
 ) -> None:
     """Time image in to mask out.
 
@@ -41,4 +45,5 @@ def command(
     sizes = [Size.parse(text) for text in size or []]
     workload = Workload(sizes=sizes, batch=batch, seconds=seconds, image=image)
     settings = EngineOptions(precision=precision, device=device, threads=threads)
-    (print_json if json else print_timings)(bench(model, engine or ["auto"], settings, workload))
+    timings = bench(model, engine or ["auto"], settings, workload, stated)
+    (print_json if json else print_timings)(timings)

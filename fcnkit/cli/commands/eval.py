@@ -5,11 +5,13 @@ from typer import Option
 
 from fcnkit.cli import options
 from fcnkit.cli.data_options import takes_data
+from fcnkit.cli.import_options import Stated, takes_import
 from fcnkit.cli.printing import print_json
 from fcnkit.data.options import DataOptions
 from fcnkit.report.tables import table
 
 
+@takes_import
 @takes_data
 def command(
     model: options.Model,
@@ -25,6 +27,8 @@ def command(
     precision: options.Precision = None,
     device: options.Device = 0,
     json: options.Json = False,
+    *,
+    stated: Stated,
 ) -> None:
     """Score a model against labelled images.
 
@@ -34,7 +38,9 @@ def command(
     from fcnkit.workflows.evaluate import evaluate
 
     settings = EngineOptions(precision=precision, device=device)
-    scores = evaluate(model, data, split, engine, settings, report, max_side=max_side, tile=tile)
+    scores = evaluate(
+        model, data, split, engine, settings, report, max_side=max_side, tile=tile, stated=stated
+    )
     if json:
         print_json(scores)
         return

@@ -4,9 +4,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fcnkit.cli import options
+from fcnkit.cli.import_options import Stated, takes_import
 from fcnkit.report.tables import table
 
 
+@takes_import
 def command(
     checkpoint: Annotated[
         Path,
@@ -27,20 +29,15 @@ def command(
         str | None, Option("--with", help="A second output: confidence or logits.")
     ] = None,
     scale: options.Scale = None,
-    builder: options.Builder = None,
-    arch: options.Arch = None,
-    classes: options.Classes = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    bgr: options.Bgr = False,
+    *,
+    stated: Stated,
 ) -> None:
     """Write a checkpoint as ONNX, checked against PyTorch.
 
     Example: fcnkit export fcn8s.pt
     """
-    from fcnkit.export import ImportOptions, export
+    from fcnkit.export import export
 
-    stated = ImportOptions(builder=builder, arch=arch, classes=classes, mean=mean, std=std, bgr=bgr)
     done = export(
         checkpoint, output=output, precision=precision, calibrate=calibrate, target=target,
         raw=raw, extra=extra, scale=scale, options=stated,

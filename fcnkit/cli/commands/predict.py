@@ -4,9 +4,11 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from fcnkit.cli import options
+from fcnkit.cli.import_options import Stated, takes_import
 from fcnkit.cli.printing import print_failures, print_json
 
 
+@takes_import
 def command(
     model: options.Model,
     inputs: Annotated[
@@ -40,6 +42,8 @@ def command(
     device: options.Device = 0,
     threads: options.Threads = None,
     json: options.Json = False,
+    *,
+    stated: Stated,
 ) -> None:
     """Write each image's mask or pre-labels, and each video's overlay and regions.
 
@@ -66,6 +70,7 @@ def command(
         tile=tile,
         bands=parse_bands(bands),
         seconds=seconds,
+        stated=stated,
     )
     print_failures(done.failed)
     if json:

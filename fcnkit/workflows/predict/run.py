@@ -12,6 +12,7 @@ from fcnkit.core.sizes import MAX_PIXELS
 from fcnkit.core.spec import Bands
 from fcnkit.core.urls import shown_name
 from fcnkit.data.video import is_live
+from fcnkit.importers.options import NOTHING_STATED, ImportOptions
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.resize_or_tile import Fitter
 from fcnkit.runtime.segmentation import Segmentation, shares_of
@@ -54,6 +55,7 @@ def predict(
     tile: int | None = None,
     bands: Bands | None = None,
     seconds: float | None = None,
+    stated: ImportOptions = NOTHING_STATED,
 ) -> Predictions:
     """A bad input is recorded and the rest are done; if all are bad, that is an error."""
     live = [each for each in map(str, inputs) if is_live(each)]
@@ -66,7 +68,8 @@ def predict(
         from fcnkit.data.geo.scene import rasterio
 
         rasterio()
-    opened = open_model(model, engine, options, sizes_of([*outputs, *scenes]), max_side, tile)
+    sizes = sizes_of([*outputs, *scenes])
+    opened = open_model(model, engine, options, sizes, max_side, tile, stated)
     settings: dict[str, Any] = {"max_side": max_side, "tile": tile}
     with opened, Segmenter(opened, bands=bands, uncertainty=uncertainty, **settings) as segment:
         done, writer = Predictions(segment.engine), _Writer(opened, format, min_area, uncertainty)

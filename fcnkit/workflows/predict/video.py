@@ -30,8 +30,8 @@ def predict_video(
 
     `finished` may change a result's mask, and gives its figures.
     """
-    progress = require("tqdm", extra="video", purpose="Writing video").tqdm
     video, path = Video(source), paths["overlay"]
+    progress = require("tqdm", extra="video", purpose="A video's progress bar").tqdm
     areas, count = Counter[str](), 0
     times: deque[tuple[int, Fraction]] = deque()
 
