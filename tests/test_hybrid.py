@@ -81,7 +81,8 @@ def test_the_tokens_are_those_of_transformers_on_the_shrunk_image(theirs, traine
         each.unflatten(0, (37, 37)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)[None]
         for each in (shrunk, functional.interpolate(patches, scale_factor=2))
     )
-    expected = theirs(pixel_values=small).last_hidden_state[:, 1:]
+    states = theirs(pixel_values=small, output_hidden_states=True).hidden_states
+    expected = torch.cat([theirs.layernorm(each) for each in states], dim=2)[:, 1:]
     assert torch.allclose(ours(large)[32].flatten(2).mT, expected, atol=1e-3)
 
 

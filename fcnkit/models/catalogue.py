@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fcnkit.core.errors import InputError, check_choice
 from fcnkit.models.backbones import BACKBONES
 from fcnkit.models.fcn import FCN
+from fcnkit.models.fused import FusedFCN
 from fcnkit.models.hybrid import Hybrid
 from fcnkit.models.network import STRIDES, UPSAMPLINGS, Architecture, TrainableNetwork
 from fcnkit.models.timm_backbone import PREFIX
@@ -16,8 +17,15 @@ class Family(NamedTuple):
     finest_stride: int
 
 
+def _convolutional(architecture: Architecture, class_count: int) -> FCN:
+    return (FusedFCN if architecture.fused else FCN)(architecture, class_count)
+
+
 ANY_TIMM = f"{PREFIX}NAME"
-NETWORKS = {"dinov2": Family(Hybrid, 2), **dict.fromkeys([*BACKBONES, ANY_TIMM], Family(FCN, 8))}
+NETWORKS = {
+    "dinov2": Family(Hybrid, 2),
+    **dict.fromkeys([*BACKBONES, ANY_TIMM], Family(_convolutional, 8)),
+}
 
 # For tests and races: every head on the main backbones, and fcn8s on the rest.
 ARCHITECTURES = [

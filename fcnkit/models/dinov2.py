@@ -1,4 +1,4 @@
-"""DINOv2-S (Oquab et al., 2023) as a backbone: one token for each 32x32 pixels.
+"""DINOv2 (Oquab et al., 2023) as a backbone: one token for each 32x32 pixels.
 
 Its own patches are 14x14. Shrinking the image by 14/32 is linear, so here it is a 2x2 average
 followed by a 16x16 kernel that has the rest of the shrinking folded in. No operation needs a size
@@ -6,6 +6,7 @@ other than a tensor's own, so the exported graph has no arithmetic on shapes.
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +15,44 @@ from torch.nn import functional
 from fcnkit.models.backbones import Backbone, Features
 
 HUB_WEIGHTS = "facebook/dinov2-small"
-WIDTH = 384
 DEPTH = 12
-HEADS = 6
-_POSITIONS = 37  # along each side of the stored grid
+_HEAD_WIDTH = 64  # in every published size
 _KERNEL = 16
 
 
+class Dimensions(NamedTuple):
+    """By default the small model's. Only a teacher has others, apart from the depth."""
+
+    depth: int = DEPTH
+    width: int = 384
+    hidden: int = 1536
+    positions: int = 37  # along each side of the stored grid
+    registers: int = 0
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Dimensions":
+        """From tensors with Hugging Face's names."""
+        hidden, width = tensors["encoder.layer.0.mlp.fc1.weight"].shape
+        return cls(
+            sum(name.endswith("layer_scale1.lambda1") for name in tensors), width, hidden,
+            round((tensors["embeddings.position_embeddings"].shape[1] - 1) ** 0.5),
+            len(tensors.get("embeddings.register_tokens", [[]])[0]),
+        )  # fmt: skip
+
+
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.norm1, self.norm2 = (nn.LayerNorm(WIDTH, eps=1e-6) for _ in range(2))
-        self.query, self.key, self.value, self.mix = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.fc1, self.fc2 = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.heads = max(width // _HEAD_WIDTH, 1)
+        self.norm1, self.norm2 = (nn.LayerNorm(width, eps=1e-6) for _ in range(2))
+        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
+        self.fc1, self.fc2 = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         normed = self.norm1(tokens)
         query, key, value = (
-            layer(normed).unflatten(2, (HEADS, -1)) for layer in (self.query, self.key, self.value)
+            layer(normed).unflatten(2, (self.heads, -1))
+            for layer in (self.query, self.key, self.value)
         )
         attention = (query.transpose(1, 2) @ key.permute(0, 2, 3, 1)).softmax(dim=-1)
         tokens = tokens + self.mix((attention @ value.transpose(1, 2)).transpose(1, 2).flatten(2))
@@ -39,14 +60,18 @@ class Block(nn.Module):
 
 
 class DinoV2(Backbone):
-    def __init__(self) -> None:
+    """Its features are the tokens halfway up, which still tell textures apart, and the last."""
+
+    def __init__(self, dimensions: Dimensions) -> None:
         super().__init__()
-        self.channels = {32: WIDTH}
-        self.patches = nn.Conv2d(3, WIDTH, _KERNEL, stride=_KERNEL)
-        self.positions = nn.Parameter(0.02 * torch.randn(1, WIDTH, _POSITIONS, _POSITIONS))
-        self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, WIDTH))
-        self.blocks = nn.ModuleList(Block() for _ in range(DEPTH))
-        self.norm = nn.LayerNorm(WIDTH, eps=1e-6)
+        depth, width, hidden, positions, registers = dimensions
+        self.channels = {32: 2 * width}
+        self.patches = nn.Conv2d(3, width, _KERNEL, stride=_KERNEL)
+        self.positions = nn.Parameter(0.02 * torch.randn(1, width, positions, positions))
+        self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.registers = nn.Parameter(torch.zeros(1, registers, width)) if registers else None
+        self.blocks = nn.ModuleList(Block(width, hidden) for _ in range(depth))
+        self.norm = nn.LayerNorm(width, eps=1e-6)
 
     def up_to(self, stride: int) -> nn.ModuleList:
         """All of it: every layer works at one stride."""
@@ -58,9 +83,16 @@ class DinoV2(Backbone):
         # Zero padding, plus the class token, puts that token first with no need of a batch size.
         tokens = (patches + positions).flatten(2).mT - self.class_token
         tokens = functional.pad(tokens, (0, 0, 1, 0)) + self.class_token
-        for block in self.blocks:
-            tokens = block(tokens)
-        return {32: self.norm(tokens)[:, 1:].mT.reshape(patches.shape)}
+        places = slice(1, None)
+        if self.registers is not None:
+            places = slice(1, tokens.shape[1])
+            tokens = torch.cat([tokens, self.registers.expand(len(tokens), -1, -1)], dim=1)
+        taps, half = [], len(self.blocks) // 2
+        for blocks in (self.blocks[:half], self.blocks[half:]):
+            for block in blocks:
+                tokens = block(tokens)
+            taps.append(self.norm(tokens)[:, places].mT.reshape(patches.shape))
+        return {32: torch.cat(taps, dim=1)}
 
     def renamed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """From Hugging Face's names, with each constant factor folded into its linear layer."""
@@ -76,19 +108,21 @@ class DinoV2(Backbone):
             antialias=True,
         )[0, 0]
         ours = {
-            "positions": positions[:, 1:].mT.unflatten(2, (_POSITIONS, _POSITIONS)),
+            "positions": positions[:, 1:].mT.unflatten(2, self.positions.shape[2:]),
             "class_token": tensors["embeddings.cls_token"] + positions[:, :1],
             "patches.weight": shrink.T @ kernel @ shrink,
             "patches.bias": tensors["embeddings.patch_embeddings.projection.bias"],
             "norm.weight": tensors["layernorm.weight"],
             "norm.bias": tensors["layernorm.bias"],
         }
-        for block in range(DEPTH):
+        if "embeddings.register_tokens" in tensors:
+            ours["registers"] = tensors["embeddings.register_tokens"]
+        for block in range(len(self.blocks)):
             theirs, one = f"encoder.layer.{block}", torch.ones(1)
             layers = {
                 "norm1": ("norm1", one),
                 "norm2": ("norm2", one),
-                "query": ("attention.attention.query", one * (WIDTH / HEADS) ** -0.5),
+                "query": ("attention.attention.query", one * _HEAD_WIDTH**-0.5),
                 "key": ("attention.attention.key", one),
                 "value": ("attention.attention.value", one),
                 "mix": ("attention.output.dense", tensors[f"{theirs}.layer_scale1.lambda1"]),

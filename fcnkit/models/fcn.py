@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fcnkit.models.backbones import BACKBONES, Features
 from fcnkit.models.network import Architecture, ParameterGroups, TrainableNetwork
@@ -15,9 +16,12 @@ FINE_TUNING_RATE = 1 / 30  # of the learning rate, for layers that start out use
 
 
 class FCN(TrainableNetwork):
-    def __init__(self, architecture: Architecture, class_count: int) -> None:
+    def __init__(
+        self, architecture: Architecture, class_count: int, *, score_skips: bool = True
+    ) -> None:
         super().__init__(architecture)
-        self.skip_strides = [stride for stride in (16, 8) if stride >= architecture.stride]
+        strides = (16, 8) if score_skips else ()
+        self.skip_strides = [stride for stride in strides if stride >= architecture.stride]
         name = architecture.backbone
         self.backbone = BACKBONES[name].build() if name in BACKBONES else TimmBackbone(name)
         self.can_be_pruned = name in BACKBONES  # a checkpoint can narrow only plain layers
@@ -95,6 +99,10 @@ def zero_layer(channels: int, outputs: int) -> nn.Conv2d:
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
+
+
+def enlarged(planes: Tensor, factor: int) -> Tensor:
+    return functional.interpolate(planes, scale_factor=factor, mode="bilinear")
 
 
 def upsampling(class_count: int, factor: int, learned: bool) -> nn.Module:

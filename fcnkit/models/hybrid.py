@@ -17,7 +17,13 @@ from torch.nn import functional
 from fcnkit.core.errors import ModelError
 from fcnkit.models import dinov2
 from fcnkit.models.backbones import Features, MobileNetV3
-from fcnkit.models.fcn import FINE_TUNING_RATE, take_over_upsampling, upsampling, zero_layer
+from fcnkit.models.fcn import (
+    FINE_TUNING_RATE,
+    enlarged,
+    take_over_upsampling,
+    upsampling,
+    zero_layer,
+)
 from fcnkit.models.network import Architecture, ParameterGroups, TrainableNetwork
 from fcnkit.models.tensor_file import read_tensors
 from fcnkit.models.weights import download, load_imagenet_weights, load_weights
@@ -41,13 +47,20 @@ class Hybrid(TrainableNetwork):
     tiling = (TILE, MARGIN)
     can_be_pruned = False
 
-    def __init__(self, architecture: Architecture, class_count: int) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        class_count: int,
+        dimensions: dinov2.Dimensions | None = None,
+    ) -> None:
         super().__init__(architecture)
         stride = architecture.stride
-        self.backbone = dinov2.DinoV2()
-        self.score = zero_layer(dinov2.WIDTH, class_count)
+        dimensions = dimensions or dinov2.Dimensions(architecture.depth or dinov2.DEPTH)
+        self.backbone = dinov2.DinoV2(dimensions)
+        channels = self.backbone.channels[32]
+        self.score = zero_layer(channels, class_count)
         self.stem = MobileNetV3().features[: _STEM[8][0] if stride < 32 else 0]
-        self.skip = Skip(class_count, max(stride, 8)) if stride < 32 else None
+        self.skip = Skip(channels, class_count, max(stride, 8)) if stride < 32 else None
         self.fine_skip = FineSkip(class_count, stride) if stride < 8 else None
         self.upsample = upsampling(class_count, stride, architecture.upsample == "learned")
         self._has_pretrained_stem = True
@@ -125,12 +138,12 @@ class Hybrid(TrainableNetwork):
 class Skip(nn.Module):
     """Scores at stride 32 to scores at stride 8 or 16, and the features that made them."""
 
-    def __init__(self, class_count: int, stride: int) -> None:
+    def __init__(self, channels: int, class_count: int, stride: int) -> None:
         super().__init__()
         self._factor = 32 // stride
         self.from_tokens = nn.Sequential(
-            nn.BatchNorm2d(dinov2.WIDTH, affine=False), nn.Dropout2d(0.2),
-            nn.Conv2d(dinov2.WIDTH, _CONTEXT, 1), nn.Conv2d(_CONTEXT, _WIDTH, 1, bias=False),
+            nn.BatchNorm2d(channels, affine=False), nn.Dropout2d(0.2),
+            nn.Conv2d(channels, _CONTEXT, 1), nn.Conv2d(_CONTEXT, _WIDTH, 1, bias=False),
         )  # fmt: skip
         self.from_classes = nn.Conv2d(class_count, _WIDTH, 1, bias=False)
         self.from_detail = _projection(_STEM[8][1], _WIDTH, stride // 8)
@@ -143,9 +156,9 @@ class Skip(nn.Module):
 
     def forward(self, scores: Tensor, tokens: Tensor, detail: Tensor) -> tuple[Tensor, Tensor]:
         context = self.from_tokens(tokens) + self.from_classes(scores.detach().softmax(dim=1))
-        hidden = self.body(_enlarged(context, self._factor) + self.from_detail(detail))
+        hidden = self.body(enlarged(context, self._factor) + self.from_detail(detail))
         embedding = (self.embedding(hidden) * _EMBEDDING**-0.25).contiguous()
-        scores = _enlarged(scores, self._factor).contiguous()
+        scores = enlarged(scores, self._factor).contiguous()
         for dilation, offsets in zip(DILATIONS, self.offsets, strict=True):
             similarities = [
                 (embedding * each).sum(1, True) for each in _around(embedding, dilation)
@@ -175,10 +188,10 @@ class FineSkip(nn.Module):
     def forward(self, scores: Tensor, hidden: Tensor, detail: Features) -> Tensor:
         context = self.from_hidden(hidden) + self.from_classes(scores.detach().softmax(dim=1))
         seen = self.from_stride_4(detail[4]) + self.from_stride_2(detail[2])
-        residual = self.residual(self.body(_enlarged(context, 2) + seen))
+        residual = self.residual(self.body(enlarged(context, 2) + seen))
         if self._stride == 2:
             residual = functional.pixel_shuffle(residual, 2)
-        return residual + _enlarged(scores, 8 // self._stride)
+        return residual + enlarged(scores, 8 // self._stride)
 
 
 def _around(planes: Tensor, dilation: int) -> Iterator[Tensor]:
@@ -187,10 +200,6 @@ def _around(planes: Tensor, dilation: int) -> Iterator[Tensor]:
     spans = [slice(step * dilation, (step - 2) * dilation or None) for step in range(3)]
     for band in (padded[:, :, rows] for rows in spans):
         yield from (band[..., columns] for columns in spans)
-
-
-def _enlarged(planes: Tensor, factor: int) -> Tensor:
-    return functional.interpolate(planes, scale_factor=factor, mode="bilinear")
 
 
 def _projection(channels: int, width: int, stride: int) -> nn.Sequential:

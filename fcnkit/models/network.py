@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fcnkit.core.errors import check_choice
+from fcnkit.core.errors import InputError, check_choice
 from fcnkit.models.backbones import Backbone, Features
+from fcnkit.models.dinov2 import DEPTH
 
 STRIDES = {"fcn32s": 32, "fcn16s": 16, "fcn8s": 8, "fcn4s": 4, "fcn2s": 2}  # of the finest scores
 # Other people's networks. The paper's have so many skips.
@@ -28,11 +29,15 @@ class Architecture:
     upsample: str = "bilinear"
     upsample_bias: bool = False  # on a learned last upsampling, as the d2l tutorial has it
     pruned: bool = False  # layers are then as wide as the checkpoint's tensors say
+    depth: int | None = None  # of a transformer that has lost its last blocks
+    fused: bool = False  # the skips fuse features, not scores
 
     def __post_init__(self) -> None:
         if self.model not in (TORCHVISION_MODEL, *PAPER_MODELS):
             check_choice("the model", self.model, STRIDES)
         check_choice("the upsampling", self.upsample, UPSAMPLINGS)
+        if self.depth not in (None, *range(1, DEPTH + 1)):
+            raise InputError(f"the depth is {self.depth!r}; it must be 1 to {DEPTH}")
 
     @property
     def stride(self) -> int:
