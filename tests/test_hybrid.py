@@ -187,7 +187,7 @@ def test_the_graph_has_no_arithmetic_on_shapes(converter):
     graph = model.onnx.graph
     shapes = {node.output[0] for node in nodes(graph, "Shape")}
     readers = [node.op_type for node in graph.node if shapes & set(node.input)]
-    assert sorted(readers) == ["Reshape", "Resize"]
+    assert sorted(readers) == ["Reshape", "Reshape", "Resize"]
     assert tensorrt_10_violations(model.onnx) == []
 
 
