@@ -130,7 +130,7 @@ def fcnkit_script(path: Path, form: str) -> Script:
 
     engine = CpuEngine(ModelFile.load(path))
     if form == "trunk":  # up to the scores; what it returns is no mask
-        return lambda images: engine._run(pad(images, engine.spec.padding), engine._session)[0]
+        return lambda images: engine._run(pad(images, engine.spec.padding))[0]
     segment = Segmenter(engine)
     return lambda images: (
         segment(images[0]).mask[None] if len(images) == 1 else engine.masks(images)

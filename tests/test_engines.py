@@ -17,7 +17,7 @@ from fcnkit.workflows.tiny_model import noise, tiny_scores
 from tests.helpers import GPU_ENGINES, change_constant, edited, nodes, skip_without
 
 
-@pytest.fixture(params=["cpu", "simulated", *GPU_ENGINES])
+@pytest.fixture(params=["cpu", "openvino", "simulated", *GPU_ENGINES])
 def engine(request, tiny):
     if request.param == "simulated":
         request.getfixturevalue("simulated_cuda")

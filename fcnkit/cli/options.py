@@ -15,10 +15,10 @@ Model = Annotated[
     ),
 ]
 Checkpoint = Annotated[Path, Argument(metavar="CHECKPOINT", help="A .pt from `fcnkit train`.")]
-Engine = Annotated[str, Option(help="trt, cuda, cpu, or auto for the first of them that runs.")]
+Engine = Annotated[str, Option(help="trt, cuda, openvino, cpu, or auto for the fastest here.")]
 Device = Annotated[int, Option(min=0, help="The GPU's number.")]
-Threads = Annotated[int | None, Option(help="For the cpu engine.  [default: the usable cores]")]
-Precision = Annotated[str | None, Option(help="fp32 or fp16.  [default: the model's own]")]
+Threads = Annotated[int | None, Option(help="For a CPU engine.  [default: the usable cores]")]
+Precision = Annotated[str | None, Option(help="fp32, fp16 or bf16.  [default: the model's own]")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else.")]
 Classes = Annotated[str | None, Option(help="A count, names with commas, or a class file.")]
 Bands = Annotated[

@@ -17,7 +17,8 @@ from fcnkit.core.voc import VOID, Colour
 
 SPEC_FORMAT = 2  # only a spec that release 0.1 would misread has it; see `to_dict`
 MAX_CLASSES = 255
-PRECISIONS = ("fp32", "fp16", "int8")
+PRECISIONS = ("fp32", "fp16", "int8")  # of a file
+RUN_PRECISIONS = ("fp32", "fp16", "bf16", "int8")  # of a running engine's spec
 CHANNEL_ORDERS = ("rgb", "bgr")
 # Pillow's two, which antialias, and OpenCV's INTER_LINEAR, which does not.
 RESAMPLING_FILTERS = ("bilinear", "bicubic", "linear")
@@ -71,6 +72,8 @@ class ModelSpec:
     source_sides: tuple[int, int] | None = None
     data_options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     tile: int | None = None
+    engine: str | None = None
+    run_precision: str | None = None
     resample: str | None = None
 
     def __post_init__(self) -> None:
@@ -87,7 +90,9 @@ class ModelSpec:
         if not isinstance(self.raw, bool) or not isinstance(self.head_input, str | None):
             raise InputError("raw must be true or false, and head_input a tensor's name")
         check_choice("channels", self.channels, CHANNEL_ORDERS)
-        check_choice("the precision", self.precision, PRECISIONS)
+        check_choice("the precision", self.precision, RUN_PRECISIONS)
+        if not all(isinstance(name, str | None) for name in (self.engine, self.run_precision)):
+            raise InputError("engine and run_precision must be names")
         if self.precision == "int8":
             check_choice("the target", self.target, INT8_TARGETS)
         check_max_side(self.max_side)
@@ -187,6 +192,7 @@ class ModelSpec:
         check_format(stored, SPEC_FORMAT, source)
         try:
             known = {each.name for each in fields(cls)}
+            check_choice("the precision", stored["precision"], PRECISIONS)
             return cls(**{name: stored[name] for name in known & {*stored, *_REQUIRED}})
         except (InputError, KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"no {error}" if isinstance(error, KeyError) else error

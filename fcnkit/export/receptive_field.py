@@ -8,7 +8,8 @@ from fcnkit.core.sizes import GRID, Size, round_up
 from fcnkit.core.spec import ModelSpec
 from fcnkit.measure.verification import Case, mosaics
 from fcnkit.runtime.graph.edit import IMAGE
-from fcnkit.runtime.ort import LoadableGraph, session_options, translated_errors
+from fcnkit.runtime.graph.weights import split_weights
+from fcnkit.runtime.ort import open_split, session_options, translated_errors
 from fcnkit.runtime.probes import Probes
 
 STRIP = Size(1024, 96)
@@ -19,7 +20,7 @@ NOTHING = 1e-6  # likewise; mere rounding
 
 def measure_margin(plain: ModelProto, spec: ModelSpec, probes: Probes) -> int | None:
     """Change one end of a strip, each way round. None if the far end feels it: global pooling."""
-    session, radius = LoadableGraph(plain).open("the model", session_options()), 0
+    session, radius = open_split(split_weights(plain), "the model", session_options()), 0
     (strip,) = mosaics(probes, [Case(1, STRIP)])
     changed = strip.copy()
     changed[:, :CHANGED] = 255 - strip[:, :CHANGED]

@@ -1,20 +1,18 @@
 """The calls into ONNX Runtime that every user of it makes."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
+from onnx import ModelProto
 
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import FcnkitError, ModelError, require
-from fcnkit.runtime.graph.edit import assemble
+from fcnkit.runtime.graph.weights import SplitGraph
 from fcnkit.runtime.process import NO_FORK, after_fork, native_call, never_free_after_fork
 
 CPU_PROVIDER = "CPUExecutionProvider"
-_LARGE_TENSOR, _PLAIN_TYPES = 1 << 14, (TensorProto.FLOAT, TensorProto.INT8, TensorProto.FLOAT16)
 
 
 def onnxruntime() -> Any:
@@ -32,41 +30,13 @@ def session_options(threads: int | None = None, *, integers: bool = True) -> Any
     return options
 
 
-class LoadableGraph:
-    """Part of a model, with its weights apart: ONNX Runtime then takes them without the costs of
-    serialising and parsing, which are most of a cold start."""
-
-    def __init__(
-        self,
-        model: ModelProto,
-        *,
-        outputs: Sequence[ValueInfoProto] | None = None,
-    ) -> None:
-        arrays, stubs = {}, []
-        for tensor in model.graph.initializer:
-            if math.prod(tensor.dims) >= _LARGE_TENSOR and tensor.data_type in _PLAIN_TYPES:
-                arrays[tensor.name] = numpy_helper.to_array(tensor)
-                stub = TensorProto(
-                    name=tensor.name,
-                    dims=tensor.dims,
-                    data_type=tensor.data_type,
-                    data_location=TensorProto.EXTERNAL,
-                )
-                stub.external_data.add(key="location", value="memory")
-                stubs.append(stub)
-        part = assemble(model, model.graph.node, stubs, outputs=outputs)
-        self._bytes = part.SerializeToString()
-        self._arrays = {
-            each.name: arrays[each.name] for each in part.graph.initializer if each.name in arrays
-        }
-
-    def open(self, name: str, options: Any) -> Any:
-        values = [*map(onnxruntime().OrtValue.ortvalue_from_numpy, self._arrays.values())]
-        if values:
-            options.add_external_initializers(list(self._arrays), values)
-        session = open_session(self._bytes, name, options)
-        session.kept_alive = values  # ONNX Runtime does not promise to copy them
-        return session
+def open_split(graph: SplitGraph, name: str, options: Any) -> Any:
+    values = [*map(onnxruntime().OrtValue.ortvalue_from_numpy, graph.weights.values())]
+    if values:
+        options.add_external_initializers(list(graph.weights), values)
+    session = open_session(graph.onnx.SerializeToString(), name, options)
+    session.kept_alive = values  # ONNX Runtime does not promise to copy them
+    return session
 
 
 def open_session(

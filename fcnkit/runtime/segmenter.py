@@ -32,11 +32,11 @@ _FILES = (str, os.PathLike, bytes, Image.Image)
 class Segmenter:
     """Runs an exported `.onnx`, or a built `.engine`. Safe to share between threads.
 
-    engine: "trt", "cuda" or "cpu" runs on that or fails; "auto" takes the first of them that this
-        machine has, and `segment.engine` says which.
-    precision: "fp16" converts an fp32 model as it loads.
+    engine: "trt", "cuda", "openvino" or "cpu" runs on that or fails. "auto" takes the one that the
+        model was tuned for, or else the fastest that this machine has; `segment.engine` says which.
+    precision: "fp16" converts an fp32 model as it loads; "bf16" is for the `openvino` engine.
     device: the GPU's number.
-    threads: for the `cpu` engine; by default, the cores that this process may use.
+    threads: for a CPU engine; by default, the cores that this process may use.
     channels: the order of arrays' channels, "bgr" for OpenCV. Files and PIL images state their own.
     max_side: shrink larger images to this before running; the mask still has the image's size.
     tile: cut larger images into overlapping tiles of this side; by default only very large ones.
@@ -128,11 +128,12 @@ class Segmenter:
     def warm_up(self, size: SizeLike) -> None:
         """Pay now what the first frames of this (height, width) would cost."""
         frame = np.broadcast_to(np.uint8(128), Size.of(size))
-        for _ in range(1 if self._fitter.is_tiled(Size.of(size)) else WARM_UP_FRAMES):
-            self(frame)
-        self.batch(
-            [frame] * (self._engine.runs_in_flight if frame.size <= SIDE_BY_SIDE_PIXELS else 0)
-        )
+        with self._engine.warming_up():
+            for _ in range(1 if self._fitter.is_tiled(Size.of(size)) else WARM_UP_FRAMES):
+                self(frame)
+            self.batch(
+                [frame] * (self._engine.runs_in_flight if frame.size <= SIDE_BY_SIDE_PIXELS else 0)
+            )
 
     def close(self) -> None:
         """Let runs under way finish, then free everything. Results stay valid."""

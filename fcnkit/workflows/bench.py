@@ -130,6 +130,8 @@ def _time_engine(
         load_seconds = time.perf_counter() - began
         rows = []
         for images in batches:
+            with engine.warming_up():
+                engine.masks(images)
             latency = measure(partial(engine.masks, images), seconds)
             rows.append(
                 {

@@ -48,7 +48,7 @@ def _run_checks(model: ModelFile, name: str, device: int, diagnosis: Diagnosis) 
     checks: list[Callable[[Any], None]] = [*CHECKS]
     if issubclass(kind, GpuEngine):
         checks += GPU_CHECKS
-    for precision in (each for each in kind.precisions if each != "int8"):  # which needs images
+    for precision in (each for each in kind.precisions_here() if each != "int8"):  # it needs images
         for check in checks:
             title = f"{precision}: {check.__name__.replace('_', ' ')}"
             try:

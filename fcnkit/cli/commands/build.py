@@ -8,7 +8,7 @@ from fcnkit.cli import options
 
 def command(
     model: Annotated[Path, Argument(metavar="MODEL", help="An .onnx from `fcnkit export`.")],
-    engine: Annotated[str, Option(help="trt writes a file; cuda and cpu only check the model.")],
+    engine: Annotated[str, Option(help="trt writes a file; the others only check the model.")],
     output: Annotated[Path | None, Option("--output", "-o", help="[default: X.engine]")] = None,
     precision: options.Precision = None,
     min_size: Annotated[str | None, Option(help="Smallest image.  [default: 32x32]")] = None,

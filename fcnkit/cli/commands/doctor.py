@@ -27,7 +27,7 @@ def command(
         print_json({"passed": passed, "machine": describe_machine(), "engines": engines})
     else:
         for name, diagnosis in engines.items():
-            print(f"{name:5} {'runs' if diagnosis.runs else 'NO':5} {diagnosis.detail}")
+            print(f"{name:8} {'runs' if diagnosis.runs else 'NO':5} {diagnosis.detail}")
             for title, outcome in diagnosis.checks.items():
-                print(f"{'':11} {title}: {outcome}")
+                print(f"{'':14} {title}: {outcome}")
     raise Exit(0 if passed else 1)

@@ -17,7 +17,8 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from fcnkit.runtime.fp16.ranges import float_tensors
 from fcnkit.runtime.graph.edit import IMAGE, Writer, assemble, attributes, rewired, tensor_info
-from fcnkit.runtime.ort import LoadableGraph, session_options, translated_errors
+from fcnkit.runtime.graph.weights import split_weights
+from fcnkit.runtime.ort import open_split, session_options, translated_errors
 
 # The batch, the rows, the columns and their products differ from each other, and between inputs.
 _INPUTS = ((2, 3, 96, 160), (1, 3, 224, 128), (3, 3, 64, 32))
@@ -79,7 +80,7 @@ def _measure(model: ModelProto, floats: set[str]) -> Shapes:
     meters = Writer("shape")
     outputs = [tensor_info(meters.op("Shape", name), TensorProto.INT64, [None]) for name in names]
     metered = assemble(model, [*model.graph.node, *meters.nodes], outputs=outputs)
-    session = LoadableGraph(metered).open("the model", session_options())
+    session = open_split(split_weights(metered), "the model", session_options())
     with translated_errors("run the model at three sizes"):
         runs = [session.run(None, {IMAGE: np.zeros(shape, np.float32)}) for shape in _INPUTS]
     return {name: np.array(found) for name, *found in zip(names, *runs, strict=True)}

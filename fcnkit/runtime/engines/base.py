@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from fcnkit.core.errors import CheckFailedError, InputError, SetupError
+from fcnkit.core.errors import CheckFailedError, InputError, SetupError, check_choice
 from fcnkit.core.images.arrays import Floats, Pixels, normalise, own_rgb, pad
 from fcnkit.core.sizes import Size, SizeLike, check_run_size
-from fcnkit.core.spec import ModelSpec
+from fcnkit.core.spec import RUN_PRECISIONS, ModelSpec
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
@@ -76,9 +77,11 @@ class EngineOptions:
     # What is about to be run whole. An engine that is built for a range of sizes makes room for it.
     run_sizes: Iterable[Size] = ()
     run_batch: int = 1
-    check_probes: bool = True  # a GPU engine must pass them before it is used
+    check_probes: bool = True  # every engine but `cpu` must pass them before it is used
 
     def __post_init__(self) -> None:
+        if self.precision is not None:
+            check_choice("the precision", self.precision, RUN_PRECISIONS)
         threads = 1 if self.threads is None else self.threads
         if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; it must be 1 to {MAX_THREADS}, or None")
@@ -161,6 +164,11 @@ class Engine(ABC):
         return []
 
     @classmethod
+    def precisions_here(cls) -> tuple[str, ...]:
+        """Those of `precisions` that this machine has the hardware for."""
+        return cls.precisions
+
+    @classmethod
     def open(cls, model: ModelFile, options: EngineOptions) -> "Engine":
         raise NotImplementedError
 
@@ -179,7 +187,7 @@ class Engine(ABC):
             raise InputError(
                 f"the {cls.name} engine has no file and no size range; drop those options"
             )
-        cls.check_takes(model.spec)
+        cls.check_takes(model.spec, options.precision)
         cls.require(options.device)
         with cls.open(model, replace(options, check_probes=False)) as engine:
             if faults := engine.probe(model.probes).faults:
@@ -207,18 +215,22 @@ class Engine(ABC):
             raise SetupError(f"the {cls.name} engine cannot run: {'. Also, '.join(missing)}")
 
     @classmethod
-    def takes(cls, spec: ModelSpec) -> bool:
+    def takes(cls, spec: ModelSpec, precision: str | None = None) -> bool:
         """TensorRT accepts the `cpu` form of INT8 without an error, and gets it wrong."""
+        if precision == "bf16" and precision not in cls.precisions:  # the others are in the graph
+            return False
         return spec.precision != "int8" or spec.target in cls.int8_targets
 
     @classmethod
-    def check_takes(cls, spec: ModelSpec) -> None:
+    def check_takes(cls, spec: ModelSpec, precision: str | None = None) -> None:
         if not cls.takes(spec):
             remedy = f"--target {cls.int8_targets[0]}" if cls.int8_targets else "--precision fp16"
             raise InputError(
                 f"this model is INT8 for {spec.target}, which the {cls.name} engine cannot run; "
                 f"export it with {remedy}, or use the {spec.target} engine"
             )
+        if not cls.takes(spec, precision):
+            raise InputError(f"the {cls.name} engine has no {precision}; use the openvino engine")
 
     def start(self, images: Pixels, *, bgr: bool = False, overlap: bool = False) -> Run:
         """Begin a batch. The caller may reuse `images` at once.
@@ -276,6 +288,24 @@ class Engine(ABC):
         parity = Parity(self.spec)
         parity.add(probes.answer, self.masks(probes.images))
         return parity
+
+    def require_probes(self, probes: Probes, model_name: str) -> None:
+        """Close the engine, and fail, unless it gives PyTorch's answers."""
+        try:
+            if faults := self.probe(probes).faults:
+                is_rounded = self.spec.precision in ("fp16", "bf16")
+                raise CheckFailedError(
+                    f"{model_name} fails its probes on {self.description}: {'; '.join(faults)}. "
+                    "If `fcnkit verify --engine cpu` passes on the .onnx, "
+                    f"{'use fp32' if is_rounded else 'try another engine'}; if not, export again"
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        """Inside it, a run first does all that would make later runs of its shape faster."""
+        return nullcontext()
 
     def close(self) -> None:
         """Free everything. Results already returned stay valid."""

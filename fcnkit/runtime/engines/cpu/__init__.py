@@ -1,1 +1,1 @@
-"""The `cpu` engine."""
+"""The engines that run on a CPU, `cpu` and `openvino`, and the lanes and head that they share."""

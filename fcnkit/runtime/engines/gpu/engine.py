@@ -79,20 +79,6 @@ class GpuEngine(Engine):
         finally:
             self._probing = False
 
-    def require_probes(self, probes: Probes, model_name: str) -> None:
-        """Close the engine, and fail, unless it gives PyTorch's answers."""
-        try:
-            if faults := self.probe(probes).faults:
-                remedy = "use fp32" if self.spec.precision == "fp16" else "try another engine"
-                raise CheckFailedError(
-                    f"{model_name} fails its probes on {self.description}: {'; '.join(faults)}. "
-                    f"If `fcnkit verify --engine cpu` passes on the .onnx, {remedy}; if not, "
-                    "export again"
-                )
-        except BaseException:
-            self.close()
-            raise
-
     def resizes(self, size: Size) -> bool:
         is_able = self.pipeline.kernels is not None and not self.spec.raw
         return is_able and math.prod(size) <= MAX_RESIZED_PIXELS

@@ -1,0 +1,93 @@
+"""The `openvino` engine: OpenVINO's CPU plugin."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from onnx import ModelProto
+
+from fcnkit.core.errors import InputError, SetupError
+from fcnkit.core.images.arrays import Floats, Pixels
+from fcnkit.runtime.engines.base import EngineOptions
+from fcnkit.runtime.engines.cpu.base import BaseCpuEngine
+from fcnkit.runtime.engines.cpu.openvino import library
+from fcnkit.runtime.engines.cpu.openvino.library import Compiled, Settings
+from fcnkit.runtime.engines.cpu.openvino.network import Network
+from fcnkit.runtime.fp16.convert import at_precision
+from fcnkit.runtime.graph.edit import sides
+from fcnkit.runtime.graph.weights import SplitGraph, split_weights
+from fcnkit.runtime.model_file import ModelFile
+
+
+class OpenVinoEngine(BaseCpuEngine):
+    """In bf16, an INT8 model keeps its integer layers, and the others run in bf16."""
+
+    name = "openvino"
+    precisions = ("fp32", "bf16", "int8")
+    int8_targets = ("cpu",)
+
+    @classmethod
+    def needs(cls, device: int) -> list[Callable[[], object]]:
+        return [library.openvino]
+
+    @classmethod
+    def precisions_here(cls) -> tuple[str, ...]:
+        return tuple(each for each in cls.precisions if each != "bf16" or library.has_bf16())
+
+    @classmethod
+    def open(cls, model: ModelFile, options: EngineOptions) -> "OpenVinoEngine":
+        if options.precision != "bf16":
+            engine = cls(at_precision(model, options.precision), options.threads)
+        else:
+            engine = cls(model, options.threads, bf16=True)
+        if options.check_probes:
+            engine.require_probes(model.probes, model.name)
+        return engine
+
+    def __init__(self, model: ModelFile, threads: int | None = None, *, bf16: bool = False) -> None:
+        if bf16 and model.spec.precision == "fp16":
+            raise InputError(f"{model.name} is fp16, and cannot become bf16; use the fp32 export")
+        if bf16 and not library.has_bf16():
+            raise SetupError(
+                "this processor has no bf16 that OpenVINO can use (on x86, AVX512-BF16 or AMX); "
+                "drop the precision, or export the model as INT8"
+            )
+        self._bf16, self._warming_up = bf16, False
+        super().__init__(model, threads)
+        if bf16 and model.spec.precision == "fp32":
+            self.spec = replace(model.spec, precision="bf16")
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        self._warming_up = True
+        try:
+            yield
+        finally:
+            self._warming_up = False
+
+    def _load(self, graph: SplitGraph) -> None:
+        self.description = f"OpenVINO {library.version()} on {self._threads} CPU threads"
+        if self._bf16 and self.spec.precision == "int8":
+            self.description += ", with its float layers in bf16"
+        shape = sides(graph.onnx.graph.input[0])
+        fixed = tuple(side for side in shape if isinstance(side, int) and side)
+        general = Settings(self._bf16, self._threads, shape=fixed if len(fixed) == 4 else None)
+        self._network: Any = Network(partial(Compiled, graph, name=self._name), general)
+        self._network.general()
+
+    def _load_tail(self, graph: ModelProto) -> Callable[[Floats], Any]:
+        compile_with = partial(Compiled, split_weights(graph), name=self._name)
+        network = Network(compile_with, Settings(bf16=False, threads=1))
+        return lambda scores: network.general()(scores)
+
+    def _infer(self, tensor: Pixels | Floats, in_lane: bool) -> Any:
+        network = self._network
+        self._check_open()
+        return network(tensor, self._lane_count if in_lane else 1, warming_up=self._warming_up)
+
+    def _unload(self) -> None:
+        network, self._network = self._network, None
+        if network:
+            network.wait()
