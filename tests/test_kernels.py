@@ -20,10 +20,11 @@ from fcnkit.measure.verification import answer_from, compare
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime.engines.gpu.device import Gpu, Stream
-from fcnkit.runtime.engines.gpu.kernels import Kernels
+from fcnkit.runtime.engines.gpu.kernels import RESAMPLING, Kernels
 from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.parity import GATES
+from fcnkit.runtime.score_mask import mask_from_scores
 from tests.helpers import real_data
 
 SIZES = st.builds(Size, st.integers(1, 150), st.integers(1, 150))
@@ -90,16 +91,19 @@ def test_a_tie_goes_to_the_first_class_and_overflow_to_void(launch):
     assert (cells == [1, 1, 1, 255, 255, 1, 1, 255, 255, 1, 1, 1]).all()
 
 
-@given(SIZES, SIZES)
+@given(SIZES, SIZES, st.sampled_from(RESAMPLING))
 @shares_its_fixture
-def test_resizing_is_pillows(launch, old, new):
+def test_resizing_is_the_hosts(launch, old, new, resample):
     frame = np.random.default_rng(0).integers(0, 256, (old.height, old.width + 3, 3), np.uint8)
 
     def call(own, stream, target, source):
-        own.resize_and_pad(stream, target, new, source, old, frame.strides[0], (200, 9, 130))
+        own.resize_and_pad(
+            stream, target, new, source, old, frame.strides[0], (200, 9, 130), resample
+        )
 
-    expected = pad(resize_image(frame[:, :-3], new)[None], (200, 9, 130))
-    assert np.abs(launch(call, frame, expected.shape) - expected.astype(int)).max() <= 1
+    expected = pad(resize_image(frame[:, :-3], new, resample)[None], (200, 9, 130))
+    error = np.abs(launch(call, frame, expected.shape) - expected.astype(int)).max()
+    assert error <= (1 if resample == "bilinear" else 0)
 
 
 @given(SIZES, SIZES)
@@ -109,6 +113,16 @@ def test_enlarging_is_the_hosts(launch, old, new):
     found = launch(lambda own, on, to, of: own.enlarge(on, to, new, of, old), labels, new)
     expected = enlarge_mask(labels[: old.height, : old.width], new)
     assert np.mean(found == expected) >= 0.995
+
+
+@pytest.mark.parametrize("stride", [2, 8, 32])
+@pytest.mark.parametrize("new", [Size(270, 480), Size(50, 201)])
+def test_enlarging_by_the_scores_is_the_hosts(launch, stride, new):
+    old, shape = Size(72, 100), (1, 5, 96 // stride, 128 // stride)
+    scores = interpolate(torch.randn(1, 5, 6, 8), shape[2:], mode="bilinear").numpy()
+    outputs = np.concatenate([head(launch, scores, stride).ravel(), scores.ravel().view(np.uint8)])
+    found = launch(lambda own, on, to, of: own.enlarge(on, to, new, of, old, shape), outputs, new)
+    assert np.mean(found == mask_from_scores(scores[0], stride, old, new)) >= 0.999
 
 
 def test_a_network_with_the_fused_head_gives_pytorchs_masks(simulated_cuda, exported, checkpoint):

@@ -7,6 +7,7 @@ from fcnkit.core.sizes import Size
 
 SCALES = ("frame", "pixel")
 FAR_LARGER = 2  # times the longest side in training; past it, only the user knows what is meant
+TILE = 1408  # for a network with no tile of its own
 
 
 class Scaling(NamedTuple):
@@ -48,7 +49,7 @@ class Scaling(NamedTuple):
                 f"training ({self.longest_side}). If it shows the same kind of view with more "
                 f"pixels, as a phone photo does, give --max-side {side} (max_side= in Python), or "
                 "export the model with --scale frame. If it shows more ground at the same scale, "
-                f"as an aerial picture does, give --tile {self.tile or 1408} (tile=), or export "
+                f"as an aerial picture does, give --tile {self.tile or TILE} (tile=), or export "
                 "with --scale pixel"
             )
 

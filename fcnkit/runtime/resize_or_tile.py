@@ -4,6 +4,7 @@ from numbers import Integral
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.images.arrays import Floats, Pixels, own_rgb, resize_image
+from fcnkit.core.scaling import TILE
 from fcnkit.core.sizes import GRID, MAX_IMAGE_PIXELS, Size, check_max_side
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import Engine, Run
@@ -11,7 +12,6 @@ from fcnkit.runtime.enlarge import enlarge_mask, enlarge_planes
 from fcnkit.runtime.tiles import least_tile, run_in_tiles
 
 WHOLE_PIXELS = 2048 * 2048  # a larger image is tiled; ResNet-18 needs 300 MB a megapixel
-TILE = 1408
 MARGIN_WITH_POOLING = 128  # no margin makes tiles exact there
 
 
@@ -60,7 +60,7 @@ class Fitter:
         if not tile and self._engine.resizes(size):
             return self._engine.start_resized(pixels, run_size, bgr=bgr, overlap=overlap)
         rgb = pixels if is_private else own_rgb(pixels, bgr)
-        small = resize_image(rgb, run_size)
+        small = resize_image(rgb, run_size, self._engine.spec.resample)
         if tile:
             run = run_in_tiles(self._engine, small, tile, self.margin)
         else:

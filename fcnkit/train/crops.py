@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from fcnkit.core.images.arrays import Pixels, own_rgb
+from fcnkit.core.images.arrays import Pixels, own_rgb, resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOID
@@ -104,8 +104,8 @@ class Crops(Dataset[Batch]):
         crop = self._grey.expand(*self.size, 3).clone()
         mask = torch.full(self.size, VOID, dtype=torch.uint8)
         shape, nearest = list(mask[window.target].shape), v2.InterpolationMode.NEAREST_EXACT
-        pixels = torch.from_numpy(own_rgb(image[window.source])).permute(2, 0, 1)
-        pixels = v2.functional.resize(pixels, shape)
+        resized = resize_image(own_rgb(image[window.source]), Size(*shape))
+        pixels = torch.from_numpy(resized).permute(2, 0, 1)
         piece = v2.functional.resize(torch.tensor(labels[window.source])[None], shape, nearest)[0]
         if self._recipe.augment:
             pixels = self._colour(pixels.contiguous())

@@ -102,7 +102,7 @@ def _against(
 
     def read(photo: Path) -> Pixels:
         image = read_image(photo, spec)
-        return (resize_image(image, Size(*spec.fixed_size)) if spec.fixed_size else image)[None]
+        return resize_image(image, Size(*(spec.fixed_size or image.shape[:2])), spec.resample)[None]
 
     batches = map(read, photos) if photos else None
     (parity,), cases = verify_engines([engine], original.scores, probes, batches)

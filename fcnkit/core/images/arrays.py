@@ -9,6 +9,7 @@ from PIL import Image
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.images.bit_depth import to_8_bits
+from fcnkit.core.images.resize import resize_into
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import Bands, ModelSpec
 from fcnkit.core.voc import Colour
@@ -61,9 +62,14 @@ def check_bands(bands: Bands, count: int, name: str) -> None:
 
 def pad_into(target: Pixels, images: Pixels, colour: Colour) -> None:
     """Copy NxHxWx3 images into a larger array, and fill the rest with a colour."""
-    height, width = images.shape[1:3]
-    target[:, :height, :width] = images
-    if target.shape != images.shape:
+    size = Size(*images.shape[1:3])
+    target[:, : size.height, : size.width] = images
+    _fill_around(target, size, colour)
+
+
+def _fill_around(target: Pixels, size: Size, colour: Colour) -> None:
+    height, width = size
+    if target.shape[1:3] != size:
         row = np.tile(np.array(colour, np.uint8), (target.shape[2], 1))  # pixel by pixel is slow
         target[:, :height, width:], target[:, height:] = row[width:], row
 
@@ -114,11 +120,20 @@ def normalise(images: Pixels, spec: ModelSpec) -> Floats:
     return floats
 
 
-def resize_image(image: Pixels, size: Size) -> Pixels:
+def resize_image(image: Pixels, size: Size, resample: str | None = None) -> Pixels:
     if size == image.shape[:2]:
         return image
-    packed = Image.fromarray(image if image.flags.c_contiguous else own_rgb(image))
-    return np.asarray(packed.resize(size[::-1], Image.Resampling.BILINEAR))
+    resized = np.empty((*size, 3), np.uint8)
+    resize_into(resized, image if image.flags.c_contiguous else own_rgb(image), resample)
+    return resized
+
+
+def resize_and_pad(image: Pixels, size: Size, spec: ModelSpec, bgr: bool) -> Pixels:
+    """A contiguous HxWx3 image as the network's RGB input, a batch of one."""
+    padded = np.empty((1, *size.padded(), 3), np.uint8)
+    resize_into(padded[0, : size.height, : size.width], image, spec.resample, bgr=bgr)
+    _fill_around(padded, size, spec.padding)
+    return padded
 
 
 def resize_mask(mask: Pixels, size: Size) -> Pixels:

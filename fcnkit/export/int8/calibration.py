@@ -49,10 +49,10 @@ def read_tiles(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
     for path in paths:
         image = read_image(path, spec)
         if spec.fixed_size:
-            yield resize_image(image, Size(*spec.fixed_size))[None]
+            yield resize_image(image, Size(*spec.fixed_size), spec.resample)[None]
             continue
         spec.scaling.check(size := Size(*image.shape[:2]))
-        image = resize_image(image, spec.scaling.run_size(size))
+        image = resize_image(image, spec.scaling.run_size(size), spec.resample)
         rows = np.array_split(image, -(-image.shape[0] // TILE))
         tiles = [tile for row in rows for tile in np.array_split(row, -(-row.shape[1] // TILE), 1)]
         for tile in tiles[:: -(-len(tiles) // MAX_TILES)]:

@@ -23,7 +23,7 @@ from fcnkit.runtime.engines.gpu.executor import (
     Tensor,
     coarse_scores,
 )
-from fcnkit.runtime.engines.gpu.kernels import KernelError, Kernels
+from fcnkit.runtime.engines.gpu.kernels import RESAMPLING, KernelError, Kernels
 from fcnkit.runtime.engines.gpu.onnx_graph import fusable_stride
 from fcnkit.runtime.engines.gpu.pipeline import Pipeline
 from fcnkit.runtime.engines.gpu.slots import GpuRun, Job
@@ -81,7 +81,9 @@ class GpuEngine(Engine):
 
     def resizes(self, size: Size) -> bool:
         is_able = self.pipeline.kernels is not None and not self.spec.raw
-        return is_able and math.prod(size) <= MAX_RESIZED_PIXELS
+        return (
+            is_able and self.spec.resample in RESAMPLING and math.prod(size) <= MAX_RESIZED_PIXELS
+        )
 
     def start_resized(self, image: Pixels, run_size: Size, *, bgr: bool, overlap: bool) -> Run:
         self._check((1, *run_size))
@@ -103,7 +105,12 @@ class GpuEngine(Engine):
             check_run_size(1, source.size)
             run_size = run_size_of(source.size)
             self._check((1, *run_size))
-            job = Job(self._shapes(1, run_size), source.size, run_size, bgr, True)
+            if run_size != source.size and self.spec.resample not in RESAMPLING:
+                raise InputError(
+                    f"this model resizes with a {self.spec.resample} filter, which only the host "
+                    f"has; copy the frame to a NumPy array, or resize it to {run_size}"
+                )
+            job = self._job(1, source.size, run_size, bgr)._replace(on_device=True)
             pipeline.submit(slot, job, self._padding(bgr), frame=source, overlap=overlap)
             slot.uploaded.wait()  # the caller may now reuse its frame
             return GpuRun(slot, job, pipeline.pool)
@@ -130,7 +137,7 @@ class GpuEngine(Engine):
 
     def _start_job(self, images: Pixels, run_size: Size, bgr: bool, overlap: bool) -> Run:
         pipeline, padding, size = self.pipeline, self._padding(bgr), Size(*images.shape[1:3])
-        job = Job(self._shapes(len(images), run_size), size, run_size, bgr)
+        job = self._job(len(images), size, run_size, bgr)
         shape = (*job.stored_shape, 3)
         with self.gpu.selected(), pipeline.slots.claim() as slot:
             pad_into(slot.host_in.reserve(math.prod(shape)).view(shape, np.uint8), images, padding)
@@ -148,12 +155,14 @@ class GpuEngine(Engine):
             slot.done.wait()
             return slot.host_out.memory.view(logits.shape, np.float32).copy()
 
-    def _shapes(self, batch: int, size: Size) -> Shapes:
-        shapes = mask_shapes(batch, size, self.spec)
-        if not (self.keeps_scores and self.head_stride):
-            return shapes
-        scores = coarse_scores(shapes.output, len(self.spec.classes), self.head_stride)
-        return shapes._replace(extra=scores)
+    def _job(self, batch: int, size: Size, run_size: Size, bgr: bool) -> Job:
+        shapes, is_resized = mask_shapes(batch, run_size, self.spec), size != run_size
+        keeps_extra = self.keeps_scores or bool(shapes.extra)
+        if self.head_stride and (self.keeps_scores or is_resized):
+            scores = coarse_scores(shapes.output, len(self.spec.classes), self.head_stride)
+            shapes = shapes._replace(extra=scores)
+        resample = self.spec.resample if is_resized else None
+        return Job(shapes, size, run_size, bgr, resample=resample, keeps_extra=keeps_extra)
 
     def _padding(self, bgr: bool) -> Colour:
         """In the image's own order: the graph swaps the channels after the padding."""

@@ -8,10 +8,11 @@ import hashlib
 import re
 from pathlib import Path
 
-from numba import cuda, float32, int32, types, uint8
+from numba import cuda, float32, int32, types, uint8, uint32
 
 OLDEST_GPU = (6, 0)  # the driver translates the PTX for any later one
 VOID = 255
+STEPS = 16  # of a bilinear weight, as in core/images/resize.py
 ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
 
 
@@ -77,6 +78,58 @@ def head(
 
 
 @cuda.jit(device=True, inline=True)
+def _pad(image: list[int], target: int, colour: int) -> None:
+    """`colour` holds the padding's three bytes, the first channel's lowest."""
+    image[target], image[target + 1], image[target + 2] = colour, colour >> 8, colour >> 16
+
+
+@cuda.jit(device=True, inline=True)
+def _taps(index: int, old: int, new: int, box: int) -> tuple[int, int, int, int, int]:
+    """As `taps`: the first old pixel, how many, the first's weight, each other's, and their sum."""
+    centre = (2 * index + 1) * old
+    if box:
+        first = max(centre - (box - 1) * new, 0) // (2 * new)
+        return int32(min(first, old - box)), int32(box), int32(1), int32(1), int32(box)
+    place = min(max(STEPS * (centre - new) + new, 0) // (2 * new), STEPS * (old - 1))
+    first = min(place // STEPS, old - 2)
+    far = place - STEPS * first
+    return int32(first), int32(2), int32(STEPS - far), int32(far), int32(STEPS)
+
+
+def resize_and_pad(
+    frame: list[int], image: list[int], pitch: int, frame_height: int, frame_width: int,
+    height: int, width: int, padded_height: int, padded_width: int, colour: int,
+    box_height: int, box_width: int,
+) -> None:  # fmt: skip
+    """As `resize_into`. An axis whose box is 0 is interpolated."""
+    y, x = _position()
+    if y >= padded_height or x >= padded_width:
+        return
+    target = 3 * (y * padded_width + x)
+    if y >= height or x >= width:
+        _pad(image, target, colour)
+        return
+    top, rows, top_weight, row_weight, down = _taps(y, frame_height, height, box_height)
+    left, columns, left_weight, column_weight, across = _taps(x, frame_width, width, box_width)
+    total = uint32(down * across)
+    red = green = blue = uint32(total >> 1)
+    for row in range(rows):
+        for column in range(columns):
+            weight = (row_weight if row else top_weight) * (
+                column_weight if column else left_weight
+            )
+            source = (top + row) * pitch + 3 * (left + column)
+            red = uint32(red + weight * frame[source])
+            green = uint32(green + weight * frame[source + 1])
+            blue = uint32(blue + weight * frame[source + 2])
+    image[target], image[target + 1], image[target + 2] = (
+        red // total,
+        green // total,
+        blue // total,
+    )
+
+
+@cuda.jit(device=True, inline=True)
 def _window(index: int, old: int, new: int) -> tuple[int, int, float, float]:
     """The old pixels under a new one's triangle filter; its centre, and 1 over its radius."""
     scale = float32(old) / float32(new)
@@ -96,20 +149,17 @@ def _level(total: float, weights: float) -> float:
     return float32(int32(total / weights + HALF))
 
 
-def resize_and_pad(
+def resize_as_pillow(
     frame: list[int], image: list[int], pitch: int, frame_height: int, frame_width: int,
     height: int, width: int, padded_height: int, padded_width: int, colour: int,
 ) -> None:  # fmt: skip
-    """Pillow's bilinear resize, which filters along the rows, rounds, and then filters down.
-
-    `colour` holds the padding's three bytes, the first channel's lowest.
-    """
+    """Pillow's bilinear resize, which filters along the rows, rounds, and then filters down."""
     y, x = _position()
     if y >= padded_height or x >= padded_width:
         return
     target = 3 * (y * padded_width + x)
     if y >= height or x >= width:
-        image[target], image[target + 1], image[target + 2] = colour, colour >> 8, colour >> 16
+        _pad(image, target, colour)
         return
     top, bottom, centre_y, slope_y = _window(y, frame_height, height)
     left, right, centre_x, slope_x = _window(x, frame_width, width)
@@ -169,13 +219,52 @@ def enlarge(
     mask[y * width + x] = best[1]
 
 
+@cuda.jit(device=True, inline=True)
+def _between(index: int, run: int, new: int, stride: int, count: int) -> tuple[int, int, float]:
+    """The two of `count` coarse scores around a new pixel, and the second's weight."""
+    place = (float32(index) + HALF) * float32(run) / float32(new * stride) + HALF
+    cell = int32(place)
+    return max(cell - 1, 0), min(cell, count - 1), place - float32(cell)
+
+
+def enlarge_by_scores(
+    small: list[int], mask: list[int], scores: list[float], pitch: int, rows: int, columns: int,
+    height: int, width: int, classes: int, score_rows: int, stride: int,
+) -> None:  # fmt: skip
+    """As `mask_from_scores`. The scores are read only where the small mask has a boundary."""
+    y, x = _position()
+    if y >= height or x >= width:
+        return
+    top, bottom, _ = _neighbours(y, rows, height)
+    left, right, _ = _neighbours(x, columns, width)
+    top, bottom = top * pitch, bottom * pitch
+    first = small[top + left]
+    if first == small[top + right] and first == small[bottom + left] == small[bottom + right]:
+        mask[y * width + x] = first
+        return
+    score_columns = pitch // stride
+    top, bottom, down = _between(y, rows, height, stride, score_rows)
+    left, right, across = _between(x, columns, width, stride, score_columns)
+    top, bottom = top * score_columns, bottom * score_columns
+    best, poison = (float32(-3e38), int32(0)), ZERO
+    for label in range(classes):
+        plane = label * score_rows * score_columns
+        upper, lower = scores[plane + top + left], scores[plane + bottom + left]
+        upper += (scores[plane + top + right] - upper) * across
+        lower += (scores[plane + bottom + right] - lower) * across
+        poison += (lower - upper) * ZERO
+        best = _better(best, upper + (lower - upper) * down, label)
+    mask[y * width + x] = best[1] if poison == ZERO else VOID
+
+
 def compile_kernels() -> str:
-    """One PTX module. Each kernel takes two addresses, then 32-bit integers."""
+    """One PTX module. Each kernel takes addresses, then 32-bit integers."""
     source_hash = hashlib.sha256(Path(__file__).read_text().encode()).hexdigest()
     parts = [f"// Written by `make kernels`. Do not edit.\n// source: {source_hash}\n"]
-    for kernel, element in ((head, float32), (resize_and_pad, uint8), (enlarge, uint8)):
-        numbers = [int32] * (kernel.__code__.co_argcount - 2)
-        signature = (types.CPointer(element), types.CPointer(uint8), *numbers)
+    kinds = {list[int]: types.CPointer(uint8), list[float]: types.CPointer(float32), int: int32}
+    for kernel in (head, resize_and_pad, resize_as_pillow, enlarge, enlarge_by_scores):
+        *parameters, _ = kernel.__annotations__.values()
+        signature = tuple(kinds[each] for each in parameters)
         ptx, _ = cuda.compile_ptx(kernel, signature, cc=OLDEST_GPU)
         start = ptx.index(".visible .entry")
         if len(parts) == 1:

@@ -50,7 +50,10 @@ class Pipeline:
                 if job.is_resized:
                     assert self.kernels
                     small, target = target, slot.full_mask.reserve(size).address
-                    self.kernels.enlarge(self.compute, target, job.size, small, job.run_size)
+                    scores = job.scores_shape
+                    self.kernels.enlarge(
+                        self.compute, target, job.size, small, job.run_size, scores
+                    )
                 download.follow(self.compute, slot.computed)
                 if not frame:  # a second output comes down only if it is asked for
                     download.copy(slot.host_out.reserve(size).address, target, size)
@@ -77,7 +80,9 @@ class Pipeline:
             stream.copy(target, slot.host_in.memory.address, job.shapes.input.bytes)
             return
         assert self.kernels
-        self.kernels.resize_and_pad(stream, target, job.run_size, address, job.size, pitch, padding)
+        self.kernels.resize_and_pad(
+            stream, target, job.run_size, address, job.size, pitch, padding, job.resample
+        )
 
     def __del__(self) -> None:
         if hasattr(self, "launcher"):

@@ -37,6 +37,14 @@ class Job(NamedTuple):
     run_size: Size  # as the network sees it, before padding
     bgr: bool = False
     on_device: bool = False
+    resample: str | None = None
+    keeps_extra: bool = True  # False if the second output serves only to enlarge the mask
+
+    @property
+    def scores_shape(self) -> tuple[int, ...] | None:
+        """Of the coarse scores, if they are the second output."""
+        extra = self.shapes.extra
+        return extra.shape if extra and extra.name == COARSE_SCORES else None
 
     @property
     def is_resized(self) -> bool:
@@ -145,7 +153,7 @@ class GpuRun(Run):
         return enlarge_planes(self._second_output()[..., :height, :width], self._job.size)
 
     def scores(self) -> Floats | None:
-        if not (extra := self._job.shapes.extra) or extra.name != COARSE_SCORES:
+        if not (self._job.scores_shape and self._job.keeps_extra):
             return None
         return without_padding(self._second_output(), self._job.run_size)
 
@@ -155,7 +163,7 @@ class GpuRun(Run):
 
     def leave(self) -> None:
         self._fetch_images()
-        if self._job.shapes.extra:
+        if self._job.shapes.extra and self._job.keeps_extra:
             self._fetch_extra()
         if self._job.on_device:
             self._mask_on_device()
