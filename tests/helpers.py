@@ -17,6 +17,8 @@ from onnx import numpy_helper
 
 from fcnkit import FcnkitError, ModelSpec, SetupError
 from fcnkit.cli import main
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.models import FCN, Checkpoint
@@ -25,6 +27,8 @@ from fcnkit.models.hybrid import Hybrid
 from fcnkit.models.weights import load_imagenet_weights
 from fcnkit.runtime.engines.choose import engine_named
 from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.ort import open_session
+from fcnkit.workflows.tiny_model import tiny_scores
 
 CHECKOUT = Path(__file__).parent.parent
 CLASSES = ("background", "road", "car", "tree", "crack")
@@ -175,3 +179,16 @@ def write_video(path, pictures, milliseconds, rotation=0, mirrored=False, **opti
             packet.duration = 40
             video.mux(packet)
     return path
+
+
+def on_onnx_runtime(graph):
+    """A graph as a call from its inputs to its outputs."""
+    session = open_session(graph.SerializeToString(), "a graph")
+    names = [each.name for each in graph.graph.input]
+    return lambda *tensors: session.run(None, dict(zip(names, tensors, strict=True)))
+
+
+def resized_agreement(mask, image, run_size):
+    """With the tiny model's own scores for the image at that size, brought back to the image's."""
+    scores = tiny_scores(resize_image(image, run_size)[None], Size(*mask.shape))
+    return np.mean(mask == scores[0].argmax(axis=0))

@@ -11,15 +11,16 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fcnkit import CheckFailedError, InputError, ModelError, ModelSpec, Segmenter
+from fcnkit.core.sizes import Size
 from fcnkit.export import convert, export
 from fcnkit.export.passes.mask_output import cell_kernel
 from fcnkit.models.fcn import upsampling
-from fcnkit.runtime.engines.cpu.head import CpuHead
+from fcnkit.runtime.engines.cpu.head import cpu_head
 from fcnkit.runtime.graph.edit import sides
 from fcnkit.runtime.graph.head import Head
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import CHECKOUT, change_constant, fcnkit, nodes
+from tests.helpers import CHECKOUT, change_constant, fcnkit, nodes, on_onnx_runtime
 
 SPEC = ModelSpec(["a", "b", "c"])
 
@@ -111,5 +112,7 @@ def test_leaving_out_the_classes_that_cannot_win_is_exact(stride, shape, backgro
         kernel = cell_kernel(layer.weight.detach().numpy())
         head = replace(head, kernel=kernel, bias=layer.bias.detach().numpy())
     full = layer(scores)
-    chosen = full.gather(1, torch.tensor(CpuHead(head)(scores.numpy()).copy())[:, None].long())
+    ours, size = cpu_head(head, on_onnx_runtime), Size(*full.shape[2:])
+    masks = np.stack([ours(each, size, size) for each in scores.numpy()])
+    chosen = full.gather(1, torch.tensor(masks)[:, None].long())
     assert (full.amax(1, keepdim=True) - chosen).max() < 1e-5

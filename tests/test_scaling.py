@@ -6,18 +6,16 @@ import torch
 from PIL import Image
 
 from fcnkit import InputError, ModelSpec, Segmenter
-from fcnkit.core.images.arrays import resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import export
 from fcnkit.models import Checkpoint
-from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.train.crops import Crops, Visit
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.recipe import Recipe
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import edited, fcnkit, training_split
+from tests.helpers import edited, fcnkit, resized_agreement, training_split
 
 RELEASED = {"trained_side": 64}  # as the first release stored it
 PLAIN = {"trained_side": 80, "source_sides": (64, 80)}
@@ -64,8 +62,7 @@ def test_the_size_that_an_image_runs_at(tiny, tmp_path, spec, options, side, run
         with pytest.raises(InputError, match=r"--max-side.*--scale frame.*--tile.*--scale pixel"):
             segment(image)
         return
-    small = Segmenter(tiny, "cpu")(resize_image(image, Size(run_side // 2, run_side))).mask
-    assert np.array_equal(segment(image).mask, enlarge_mask(small, Size(side // 2, side)))
+    assert resized_agreement(segment(image).mask, image, Size(run_side // 2, run_side)) > 0.999
 
 
 def test_scale_pixel_tiles_a_network_that_has_no_margin(tiny, tmp_path):

@@ -11,7 +11,7 @@ from fcnkit import CheckFailedError, InputError, Segmenter
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import change_constant, edited, nodes
+from tests.helpers import change_constant, edited, nodes, resized_agreement
 
 IMAGE = noise((50, 70), 0)
 
@@ -54,12 +54,11 @@ def test_the_result(segment, tmp_path):
         segment(tmp_path / "mask.png").save(tmp_path / "mask.png")
 
 
-def test_max_side_shrinks_and_the_mask_keeps_the_images_size(segment, tiny, tmp_path):
+def test_max_side_shrinks_and_the_mask_keeps_the_images_size(tiny, tmp_path):
     large = noise((128, 256), 0)
-    small = segment(Image.fromarray(large).resize((128, 64), Image.Resampling.BILINEAR)).mask
     stored = edited(tiny, tmp_path / "m.onnx", max_side=128)
     for shrinking in (Segmenter(tiny, "cpu", max_side=128), Segmenter(stored, "cpu")):
-        assert np.array_equal(shrinking(large).mask, enlarge_mask(small, Size(128, 256)))
+        assert resized_agreement(shrinking(large).mask, large, Size(64, 128)) > 0.999
 
 
 @given(

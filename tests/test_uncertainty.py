@@ -11,14 +11,14 @@ from fcnkit import InputError, ModelSpec, Segmenter
 from fcnkit.core.images.arrays import resize_image
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.base import EngineOptions, FinishedRun
-from fcnkit.runtime.engines.cpu.head import CpuHead
+from fcnkit.runtime.engines.cpu.head import cpu_head
 from fcnkit.runtime.engines.gpu.device import Gpu
 from fcnkit.runtime.graph.head import Head
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.uncertainty import doubt_of
 from fcnkit.workflows.open_model import open_model
 from fcnkit.workflows.tiny_model import noise, tiny_scores
-from tests.helpers import edited
+from tests.helpers import edited, on_onnx_runtime
 
 SPEC = ModelSpec(("background", "b", "c", "d"))
 
@@ -78,8 +78,9 @@ def test_a_learned_head_gives_its_own_scores():
     kernel, bias, scores = (
         random.normal(size=shape).astype(np.float32) for shape in ((12, 48), 3, (1, 3, 5, 6))
     )
-    head = CpuHead(Head("scores", 3, 4, kernel, bias))
-    assert np.array_equal(head.samples(scores).argmax(axis=1), head(scores)[:, 2::4, 2::4])
+    head = cpu_head(Head("scores", 3, 4, kernel, bias), on_onnx_runtime)
+    mask = head(scores[0], Size(20, 24), Size(20, 24))
+    assert np.array_equal(head.samples(scores)[0].argmax(axis=0), mask[2::4, 2::4])
 
 
 def test_a_second_output_serves_where_there_are_no_coarse_scores():

@@ -12,7 +12,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from fcnkit.core.errors import InputError, check_choice
 from fcnkit.core.files import PathLike, check_output
-from fcnkit.core.images.arrays import Floats, Pixels
+from fcnkit.core.images.arrays import Floats, Pixels, own_rgb
 from fcnkit.core.images.files import save_image
 from fcnkit.core.spec import ModelSpec
 from fcnkit.core.voc import VOC_COLOURS, VOID, Colour
@@ -107,6 +107,7 @@ class Segmentation:
         if not 0 <= opacity <= 1:
             raise InputError(f"the opacity is {opacity}; it must be 0 to 1")
         image, mask = self._run.images()[0], self.mask
+        image = image if image.flags.c_contiguous else own_rgb(image)
         shares, colours = np.zeros((2, 256, 3), np.uint16)  # in 256ths; void has none
         shares[self.spec.foreground] = round(256 * opacity)
         colours[: len(self.spec.palette)] = self.spec.palette

@@ -17,7 +17,6 @@ from fcnkit.runtime.engines.base import Engine
 from fcnkit.runtime.engines.gpu.arrays import DeviceArray
 from fcnkit.runtime.engines.gpu.device import Memory, Stream
 from fcnkit.runtime.engines.gpu.engine import GpuEngine
-from fcnkit.runtime.enlarge import enlarge_planes
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.segmenter import Segmenter
@@ -65,8 +64,7 @@ def camera_frames_shrunk(engine: Engine) -> None:
 
 def _expect_shrunk(frame: Pixels, results: Iterable[Segmentation], max_side: int) -> None:
     size = Size(*frame.shape[:2])
-    scores = tiny_scores(resize_image(frame, size.shrunk(max_side))[None])
-    expected = enlarge_planes(scores, size)[0].argmax(axis=0)
+    expected = tiny_scores(resize_image(frame, size.shrunk(max_side))[None], size)[0].argmax(axis=0)
     for result in results:
         if not np.array_equal(result.overlay(opacity=0), frame):
             raise CheckFailedError("an overlay is not drawn on its own image")

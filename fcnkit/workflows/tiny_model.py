@@ -47,19 +47,20 @@ def tiny_model() -> ModelFile:
     return ModelFile("the test model", masked.model, spec, records)
 
 
-def tiny_scores(images: Pixels) -> Floats:
-    """The same network in NumPy and Pillow."""
+def tiny_scores(images: Pixels, size: Size | None = None) -> Floats:
+    """The same network in NumPy and Pillow. The scores have `size`, or else the images' own."""
     batch, height, width, _ = images.shape
+    size, box = size or Size(height, width), (0, 0, width / STRIDE, height / STRIDE)
     padded = np.full((batch, height + -height % GRID, width + -width % GRID, 3), _SPEC.padding)
     padded[:, :height, :width] = images
     inputs = (padded / 255 - _SPEC.mean) / _SPEC.std
     blocks = inputs.reshape(batch, -1, STRIDE, padded.shape[2] // STRIDE, STRIDE, 3)
     coarse = np.einsum("nhywxc,kcyx->nkhw", blocks, _WEIGHTS, optimize=True).astype(np.float32)
     planes = [
-        np.asarray(Image.fromarray(plane).resize(padded.shape[2:0:-1], Image.Resampling.BILINEAR))
+        np.asarray(Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR, box))
         for plane in coarse.reshape(-1, *coarse.shape[2:])
     ]
-    return np.reshape(planes, (batch, -1, *padded.shape[1:3]))[:, :, :height, :width]
+    return np.reshape(planes, (batch, -1, *size))
 
 
 def noise(size: tuple[int, int], seed: int) -> Pixels:

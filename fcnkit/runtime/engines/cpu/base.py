@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnx import ModelProto
 
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import ModelError
-from fcnkit.core.images.arrays import Floats, Pixels, own_rgb, pad
+from fcnkit.core.images.arrays import Floats, Pixels, own_rgb, pad, resize_and_pad
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.base import (
     SIDE_BY_SIDE_PIXELS,
@@ -24,7 +25,8 @@ from fcnkit.runtime.engines.base import (
     check_finite,
     without_padding,
 )
-from fcnkit.runtime.engines.cpu.head import CpuHead
+from fcnkit.runtime.engines.cpu.head import cpu_head
+from fcnkit.runtime.enlarge import enlarge_mask, enlarge_planes
 from fcnkit.runtime.graph.edit import assemble
 from fcnkit.runtime.graph.weights import SplitGraph, split_weights
 from fcnkit.runtime.model_file import ModelFile
@@ -48,7 +50,7 @@ class BaseCpuEngine(Engine):
         after_fork(self._new_lanes)
 
         head = None if as_written else model.head
-        self._head = CpuHead(head) if head else None
+        self._head = cpu_head(head, self._load_tail) if head else None
         try:
             graph = split_weights(model.onnx, [head.scores_info()] if head else None)
         except (TypeError, ValueError) as error:
@@ -61,6 +63,13 @@ class BaseCpuEngine(Engine):
             ends = {"inputs": [head.scores_info()], "outputs": model.onnx.graph.output[1:]}
             self._tail = self._load_tail(assemble(model.onnx, model.onnx.graph.node, **ends))
 
+    def resizes(self, size: Size) -> bool:
+        return not self.spec.raw
+
+    def start_resized(self, image: Pixels, run_size: Size, *, bgr: bool, overlap: bool) -> Run:
+        self._check((1, *run_size))
+        return self._begin(own_rgb(image[None]), run_size, bgr, overlap)  # shrinking swaps channels
+
     def close(self) -> None:
         self._lanes.shutdown()  # runs already started finish
         super().close()
@@ -72,8 +81,8 @@ class BaseCpuEngine(Engine):
         """Get ready to run the network."""
 
     @abstractmethod
-    def _load_tail(self, graph: ModelProto) -> Callable[[Floats], Any]:
-        """A small graph of one input, as a call that gives its outputs even after `close`."""
+    def _load_tail(self, graph: ModelProto) -> Callable[..., Any]:
+        """A small graph on one thread, as a call that gives its outputs even after `close`."""
 
     @abstractmethod
     def _infer(self, tensor: Pixels | Floats, in_lane: bool) -> Any:
@@ -90,42 +99,56 @@ class BaseCpuEngine(Engine):
         self._places = threading.BoundedSemaphore(self._lane_count)  # each run has its own memory
 
     def _start(self, images: Pixels, bgr: bool, overlap: bool) -> Run:
-        rgb = own_rgb(images, bgr)
-        if overlap and self._lane_count > 1 and rgb.size <= 3 * SIDE_BY_SIDE_PIXELS:
+        return self._begin(own_rgb(images, bgr), Size(*images.shape[1:3]), False, overlap)
+
+    def _begin(self, images: Pixels, run_size: Size, bgr: bool, overlap: bool) -> Run:
+        """The images are the engine's own. Only a single one is resized, or may be BGR."""
+        finish = partial(self._finish, images, run_size, bgr)
+        pixels = len(images) * run_size.height * run_size.width
+        if overlap and self._lane_count > 1 and pixels <= SIDE_BY_SIDE_PIXELS:
             try:
-                run = self._lanes.submit(self._finish, rgb, in_lane=True)
-                return _LaneRun(run, lambda: self._finish(rgb))
+                return _LaneRun(self._lanes.submit(finish, in_lane=True), finish)
             except RuntimeError:  # another thread is closing the engine
                 pass
-        return self._finish(rgb)
+        return finish()
 
     def _logits(self, normalised: Floats) -> Floats:
         return self._run(normalised)[0]
 
-    def _finish(self, rgb: Pixels, in_lane: bool = False) -> Run:
-        head, tail = self._head, self._tail
-        padded = pad(rgb, self.spec.padding)
+    def _finish(self, images: Pixels, run_size: Size, bgr: bool, in_lane: bool = False) -> Run:
+        head, tail, size = self._head, self._tail, Size(*images.shape[1:3])
+        if run_size == size and not bgr:
+            padded = pad(images, self.spec.padding)
+        else:
+            padded = resize_and_pad(images[0], run_size, self.spec, bgr)
         first, *others = self._run(padded, in_lane)
-        masks, inside = first, (..., slice(rgb.shape[1]), slice(rgb.shape[2]))
+        inside, classes = (..., slice(run_size.height), slice(run_size.width)), self.spec.classes
+        shape = padded.shape[:3]
         if head:
             check_finite(first)
-            is_sound = first.ndim == 4 and first.shape[1] == len(self.spec.classes)
-            masks = head(first.astype(np.float32, copy=False)) if is_sound else first
-        if masks.shape != padded.shape[:3] or (not head and masks.max() >= len(self.spec.classes)):
+            shape = (len(images), len(classes), *(side // head.stride for side in shape[1:]))
+        if first.shape != shape or (not head and first.max() >= len(classes)):
             raise ModelError(
-                f"{self._name} gives {masks.shape} for {padded.shape}, or classes that it does not "
+                f"{self._name} gives {first.shape} for {padded.shape}, or classes that it does not "
                 "name, so it is damaged; copy or export it again"
             )
+        if head:
+            masks = [head(each, run_size, size) for each in first.astype(np.float32, copy=False)]
+        else:
+            masks = [enlarge_mask(each, size) for each in first[inside]]
 
         def extra() -> Floats:
-            planes = tail(first) if tail else others
-            return planes[0].reshape(len(rgb), -1, *planes[0].shape[-2:])[inside]
+            planes = (tail(first) if tail else others)[0]
+            return enlarge_planes(planes.reshape(len(images), -1, *planes.shape[-2:])[inside], size)
 
         kept = None
         if head and self.keeps_scores:
-            kept = without_padding(head.samples(first), Size(*rgb.shape[1:3]))
+            kept = without_padding(head.samples(first), run_size)
         return FinishedRun(
-            np.ascontiguousarray(masks[inside]), rgb, extra if self.spec.extra else None, kept
+            np.stack(masks) if len(masks) > 1 else np.ascontiguousarray(masks[0])[None],
+            images[..., ::-1] if bgr else images,
+            extra if self.spec.extra else None,
+            kept,
         )
 
     def _run(self, tensor: Pixels | Floats, in_lane: bool = False) -> Any:

@@ -45,9 +45,10 @@ class CpuEngine(BaseCpuEngine):
         self._session: Any = self._open(self._threads)
         self._shared_lane_session: Any = None
 
-    def _load_tail(self, graph: ModelProto) -> Callable[[Floats], Any]:
-        session, name = one_thread_session(graph, self._name), graph.graph.input[0].name
-        return lambda scores: session.run(None, {name: scores})
+    def _load_tail(self, graph: ModelProto) -> Callable[..., Any]:
+        session = one_thread_session(graph, self._name)
+        names = [each.name for each in graph.graph.input]
+        return lambda *tensors: session.run(None, dict(zip(names, tensors, strict=True)))
 
     def _infer(self, tensor: Pixels | Floats, in_lane: bool) -> Any:
         session = self._lane_session() if in_lane else self._session

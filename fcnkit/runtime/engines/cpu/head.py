@@ -1,74 +1,89 @@
-"""The last upsampling and argmax, computed only for the classes that can win a cell.
+"""The last upsampling and argmax, without the full-size scores. `score_mask` does a bilinear one.
 
-With bilinear upsampling, a class's scores inside a cell are weighted means of its four corner
-values, so they lie between the least and the greatest of them. A class whose greatest is below
-another's least cannot win anywhere in the cell. Most cells are left with one class and are filled
-without arithmetic; the rest have two or three.
-
-A learned kernel is split into its best bilinear fit and a remainder. The fit gives the corner
-values, and the remainder can move a score by at most its norm times that of the cell's inputs, so
-the bounds are widened by that much. Either way the mask is exact, and no array holds more than one
-full-size plane of scores.
+A learned kernel is split into its best bilinear fit and a remainder. With the fit, a class's scores
+inside a cell are weighted means of four corner values, so they lie between the least and the
+greatest of them. The remainder can move a score by at most its norm times that of the cell's
+inputs, so the bounds are widened by that much. A class whose greatest is below another's least
+cannot win anywhere in the cell. Most cells are left with one class and are filled without
+arithmetic; the rest have two or three. The mask is exact.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
-from fcnkit.core.images.arrays import Floats, Pixels, with_edges
+from fcnkit.core.images.arrays import Floats, Pixels
+from fcnkit.core.sizes import Size
+from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.runtime.graph.edit import Writer, assemble, empty_model, tensor_info
 from fcnkit.runtime.graph.head import Head
-from fcnkit.runtime.ort import one_thread_session
+from fcnkit.runtime.score_mask import mask_from_scores
 
 _SCORES_AT_ONCE = 1 << 16  # 256 kB, which stays in the cache
 
 # A class and some cells' numbers, to its scores there: [cell, pixel of the cell].
 ClassScores = Callable[[int, NDArray[np.intp]], Floats]
+# Makes a call that runs a small graph on one thread, and gives its outputs.
+GraphLoader = Callable[[ModelProto], Callable[..., Any]]
 
 
-class CpuHead:
-    def __init__(self, head: Head) -> None:
-        self._stride, self._learned = head.stride, head.kernel is not None
-        far = (np.arange(head.stride, dtype=np.float32) + 0.5) / head.stride
-        along = np.stack([1 - far, far])
-        self._bilinear = np.kron(along, along).astype(np.float32)  # [corner, pixel of the cell]
-        self._product = _matrix_product()
-        if head.kernel is not None:
-            inputs, classes = 4 * head.classes, head.classes
-            by_class = head.kernel.reshape(inputs, -1, classes).transpose(2, 0, 1)
-            self._kernels = np.ascontiguousarray(by_class, np.float32)  # [class, input, pixel]
-            self._bias = np.zeros(classes, np.float32) + (0 if head.bias is None else head.bias)
-            fit = self._kernels @ np.linalg.pinv(self._bilinear)  # [class, input, corner]
-            self._fit = fit.transpose(2, 0, 1).reshape(inputs, inputs).copy()
-            pairs = zip(self._kernels, fit, strict=True)
-            rests = (
-                np.linalg.norm(kernel - part @ self._bilinear, axis=0) for kernel, part in pairs
-            )
-            self._remainders = np.array([rest.max() for rest in rests])
+def cpu_head(head: Head, load: GraphLoader) -> "BilinearHead | LearnedHead":
+    return BilinearHead(head.stride) if head.kernel is None else LearnedHead(head, load)
 
-    def __call__(self, scores: Floats) -> Pixels:
-        """[N, C, h, w] scores to [N, h * s, w * s] class ids."""
-        batch, _, height, width = scores.shape
-        stride, planes = self._stride, scores.transpose(1, 0, 2, 3)
-        least, greatest, class_scores = (self._kernel if self._learned else self._mean)(planes)
-        can_win = greatest >= least.max(axis=0)
-        numbers = np.arange(len(can_win), dtype=np.uint8)[:, None]
-        sole = (can_win * numbers).max(axis=0).reshape(batch, height + 1, width + 1)
-        masks = sole.repeat(stride, axis=2).repeat(stride, axis=1)
 
-        contested = (can_win.sum(axis=0, dtype=np.uint8) > 1).nonzero()[0]
-        labels = self._contest(can_win[:, contested], contested, class_scores)
-        image, row, column = np.unravel_index(contested, sole.shape)
-        cells = masks.reshape(batch, height + 1, stride, width + 1, stride)
-        cells[image, row, :, column] = labels.reshape(-1, stride, stride)
-        return masks[:, stride // 2 : -stride // 2, stride // 2 : -stride // 2]
+class BilinearHead:
+    def __init__(self, stride: int) -> None:
+        self.stride = stride
+
+    def __call__(self, scores: Floats, run_size: Size, size: Size) -> Pixels:
+        """[C, h, w] scores of a padded image of `run_size`, to class ids of `size`."""
+        return mask_from_scores(scores, self.stride, run_size, size)
 
     def samples(self, scores: Floats) -> Floats:
         """The full-size scores at the centre of each coarse one."""
-        if not self._learned:
-            return scores
+        return scores
+
+
+class LearnedHead:
+    """With the methods of `BilinearHead`."""
+
+    def __init__(self, head: Head, load: GraphLoader) -> None:
+        assert head.kernel is not None
+        self.stride, self._product = head.stride, _matrix_product(load)
+        far = (np.arange(head.stride, dtype=np.float32) + 0.5) / head.stride
+        along = np.stack([1 - far, far])
+        bilinear = np.kron(along, along).astype(np.float32)  # [corner, pixel of the cell]
+        inputs, classes = 4 * head.classes, head.classes
+        by_class = head.kernel.reshape(inputs, -1, classes).transpose(2, 0, 1)
+        self._kernels = np.ascontiguousarray(by_class, np.float32)  # [class, input, pixel]
+        self._bias = np.zeros(classes, np.float32) + (0 if head.bias is None else head.bias)
+        fit = self._kernels @ np.linalg.pinv(bilinear)  # [class, input, corner]
+        self._fit = fit.transpose(2, 0, 1).reshape(inputs, inputs).copy()
+        pairs = zip(self._kernels, fit, strict=True)
+        rests = (np.linalg.norm(kernel - part @ bilinear, axis=0) for kernel, part in pairs)
+        self._remainders = np.array([rest.max() for rest in rests])
+
+    def __call__(self, scores: Floats, run_size: Size, size: Size) -> Pixels:
+        _, height, width = scores.shape
+        stride = self.stride
+        least, greatest, class_scores = self._bounds(scores[:, None])
+        can_win = greatest >= least.max(axis=0)
+        numbers = np.arange(len(can_win), dtype=np.uint8)[:, None]
+        sole = (can_win * numbers).max(axis=0).reshape(height + 1, width + 1)
+        mask = sole.repeat(stride, axis=1).repeat(stride, axis=0)
+
+        contested = (can_win.sum(axis=0, dtype=np.uint8) > 1).nonzero()[0]
+        labels = self._contest(can_win[:, contested], contested, class_scores)
+        row, column = np.unravel_index(contested, sole.shape)
+        cells = mask.reshape(height + 1, stride, width + 1, stride)
+        cells[row, :, column] = labels.reshape(-1, stride, stride)
+        mask = mask[stride // 2 :, stride // 2 :]
+        return enlarge_mask(mask[: run_size.height, : run_size.width], size)
+
+    def samples(self, scores: Floats) -> Floats:
         inputs = _neighbourhoods(scores.astype(np.float32).transpose(1, 0, 2, 3))[:, :, 1:, 1:]
         sampled = self._product(self._kernels[..., 0].copy(), inputs.reshape(len(inputs), -1))
         return (sampled + self._bias[:, None]).reshape(-1, *inputs.shape[1:]).transpose(1, 0, 2, 3)
@@ -76,7 +91,7 @@ class CpuHead:
     def _contest(
         self, can_win: NDArray[np.bool_], cells: NDArray[np.intp], class_scores: ClassScores
     ) -> Pixels:
-        pixels = self._stride**2
+        pixels = self.stride**2
         best = np.full((len(cells), pixels), -np.inf, np.float32)
         labels = np.zeros(best.shape, np.uint8)
         step = _SCORES_AT_ONCE // pixels
@@ -90,24 +105,7 @@ class CpuHead:
                 best[rows] = np.maximum(challenger, holder, out=holder)
         return labels
 
-    def _mean(self, planes: Floats) -> tuple[Floats, Floats, ClassScores]:
-        # Interpolation clamps at the border, which is the same as repeating the outer scores.
-        grid = with_edges(planes)
-        behind = grid - grid.max(axis=0)  # an offset that all classes share only blurs the bounds
-        bounds = []
-        for extreme in (np.minimum, np.maximum):
-            across = extreme(behind[..., :-1], behind[..., 1:])
-            bounds.append(extreme(across[:, :, :-1], across[:, :, 1:]).reshape(len(grid), -1))
-        pitch = grid.shape[3]
-        top_left = np.arange(grid[0].size).reshape(grid.shape[1:])[:, :-1, :-1].ravel()
-        corners = np.array([0, 1, pitch, pitch + 1])
-
-        def class_scores(label: int, cells: NDArray[np.intp]) -> Floats:
-            return self._product(grid[label].take(top_left[cells, None] + corners), self._bilinear)
-
-        return bounds[0], bounds[1], class_scores
-
-    def _kernel(self, planes: Floats) -> tuple[Floats, Floats, ClassScores]:
+    def _bounds(self, planes: Floats) -> tuple[Floats, Floats, ClassScores]:
         neighbourhoods = _neighbourhoods(planes)
         inputs = neighbourhoods.reshape(len(neighbourhoods), -1)
         corners = self._product(self._fit, inputs).reshape(2, 2, -1, *neighbourhoods.shape[1:])
@@ -133,11 +131,11 @@ def _neighbourhoods(planes: Floats) -> Floats:
     return np.concatenate([grid[:, :, down, right] for down in shifts for right in shifts])
 
 
-def _matrix_product() -> Callable[[Floats, Floats], Floats]:
+def _matrix_product(load: GraphLoader) -> Callable[[Floats, Floats], Floats]:
     """On one thread. NumPy's own would wake BLAS threads that spin on into the next frame."""
     graph = Writer("product")
     ends = [tensor_info(name, TensorProto.FLOAT, [None, None]) for name in ("a", "b", "ab")]
     graph.op("MatMul", "a", "b", output="ab")
     model = assemble(empty_model(), graph.nodes, inputs=ends[:2], outputs=ends[2:])
-    session = one_thread_session(model, "the head")
-    return lambda a, b: session.run(None, {"a": a, "b": b})[0]
+    run = load(model)
+    return lambda a, b: run(a, b)[0]

@@ -77,10 +77,10 @@ class OpenVinoEngine(BaseCpuEngine):
         self._network: Any = Network(partial(Compiled, graph, name=self._name), general)
         self._network.general()
 
-    def _load_tail(self, graph: ModelProto) -> Callable[[Floats], Any]:
+    def _load_tail(self, graph: ModelProto) -> Callable[..., Any]:
         compile_with = partial(Compiled, split_weights(graph), name=self._name)
         network = Network(compile_with, Settings(bf16=False, threads=1))
-        return lambda scores: network.general()(scores)
+        return lambda *tensors: network.general()(*tensors)
 
     def _infer(self, tensor: Pixels | Floats, in_lane: bool) -> Any:
         network = self._network

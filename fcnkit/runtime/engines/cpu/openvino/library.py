@@ -75,12 +75,12 @@ def read_graph(graph: SplitGraph) -> Any:
             bare.graph.input.append(tensor_info(stub.name, stub.data_type, stub.dims))
             del tensors[place]
     model = ov.Core().read_model(bare.SerializeToString())
-    first, *stand_ins = model.get_parameters()
-    for parameter, value in zip(stand_ins, bare.graph.input[1:], strict=True):
+    parameters, count = model.get_parameters(), len(graph.onnx.graph.input)
+    for parameter, value in zip(parameters[count:], bare.graph.input[count:], strict=True):
         constant = ov.op.Constant(graph.weights[value.name], shared_memory=True)
         for reader in parameter.output(0).get_target_inputs():
             reader.replace_source_output(constant.output(0))
-    return ov.Model(model.get_results(), [first])
+    return ov.Model(model.get_results(), parameters[:count])
 
 
 class Compiled:
@@ -103,12 +103,13 @@ class Compiled:
         for request in self._requests:
             self._idle.put(request)
 
-    def __call__(self, tensor: NDArray[Any]) -> list[NDArray[Any]]:
+    def __call__(self, *tensors: NDArray[Any]) -> list[NDArray[Any]]:
         request = self._idle.get()
         try:
-            with translated_errors(f"run an input of shape {tensor.shape}"):
-                tensor = np.require(tensor, requirements="CW")
-                request.set_input_tensor(openvino().Tensor(tensor, shared_memory=True))
+            with translated_errors(f"run an input of shape {tensors[0].shape}"):
+                arrays = [np.require(each, requirements="CW") for each in tensors]
+                for place, array in enumerate(arrays):
+                    request.set_input_tensor(place, openvino().Tensor(array, shared_memory=True))
                 if len(self._requests) == 1:
                     return list(request.infer().values())
                 request.start_async()  # which takes a free stream; `infer` may wait for a busy one
