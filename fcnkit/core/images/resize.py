@@ -21,16 +21,16 @@ _BAND_VALUES = 1 << 17  # the rows being summed stay in the cache
 
 
 class Taps(NamedTuple):
-    """Along one axis, what each new pixel is made of: `count` old ones from its `first`."""
+    """Along one axis, what each new pixel is made of: `length` old ones from its `first`."""
 
     first: NDArray[np.intp]
-    count: int
+    length: int
     far: NDArray[np.uint16] | None  # the second pixel's weight, in `STEPS`; None for a box
 
     @property
     def total(self) -> int:
         """Of one pixel's weights."""
-        return self.count if self.far is None else STEPS
+        return self.length if self.far is None else STEPS
 
 
 def is_averaged(old: int, new: int, resample: str | None) -> bool:
@@ -81,7 +81,7 @@ def _sum_down(rows: NDArray[np.uint8], down: Taps, band: slice, kind: Any) -> ND
     sums = rows.take(first, axis=0).astype(kind)
     if down.far is not None:
         return _mix(sums, rows[1:].take(first, axis=0).astype(kind), down.far[band, None])
-    for offset in range(1, down.count):
+    for offset in range(1, down.length):
         sums += rows[offset:].take(first, axis=0)
     return sums
 
@@ -93,7 +93,7 @@ def _sum_across(rows: NDArray[Any], across: Taps) -> NDArray[Any]:
         return _mix(near, far, across.far)
     values = sums = rows.reshape(-1)
     length = 1
-    for bit in f"{across.count:b}"[1:]:  # doubling the boxes, as a power is found by squaring
+    for bit in f"{across.length:b}"[1:]:  # doubling the boxes, as a power is found by squaring
         sums, length = _plus_shifted(sums, sums, 3 * length), 2 * length
         if bit == "1":
             sums, length = _plus_shifted(sums, values, 3 * length), length + 1

@@ -60,7 +60,7 @@ class Kernels:
         if resample != "bilinear":
             axes = (taps(old, new, resample) for old, new in zip(frame_size, size, strict=True))
             name = "resize_and_pad"
-            numbers += [axis.count if axis.far is None else 0 for axis in axes]
+            numbers += [axis.length if axis.far is None else 0 for axis in axes]
         stream.launch(self._kernels[name], (*padded[::-1], 1), (frame, image), *numbers)
 
     def enlarge(

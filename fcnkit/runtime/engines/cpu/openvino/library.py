@@ -107,7 +107,7 @@ class Compiled:
         request = self._idle.get()
         try:
             with translated_errors(f"run an input of shape {tensors[0].shape}"):
-                arrays = [np.require(each, requirements="CW") for each in tensors]
+                arrays = [np.require(each, requirements=("C", "W")) for each in tensors]
                 for place, array in enumerate(arrays):
                     request.set_input_tensor(place, openvino().Tensor(array, shared_memory=True))
                 if len(self._requests) == 1:

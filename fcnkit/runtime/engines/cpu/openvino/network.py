@@ -25,6 +25,9 @@ log = logging.getLogger("fcnkit")
 
 
 class Network:
+    _general: Compiled | None
+    _general_lock: threading.Lock
+
     def __init__(self, compile_with: Callable[[Settings], Compiled], general: Settings) -> None:
         self._compile_with, self._general_settings = compile_with, general
         self._reset()
@@ -53,7 +56,7 @@ class Network:
 
     def _reset(self) -> None:
         """Again in a forked child, which has none of the models' threads."""
-        self._general: Compiled | None = None
+        self._general = None
         self._static: dict[Settings, Compiled | None] = {}  # None: not ready, or it failed
         self._last_run: dict[Settings, int] = {}
         self._recent: deque[Settings] = deque(maxlen=RECENT_RUNS)
