@@ -15,7 +15,7 @@ from PIL import Image
 from fcnkit import Segmenter
 from fcnkit.cli import application
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import CHECKOUT, CLASSES, fcnkit, skip_with_a_gpu
+from tests.helpers import CHECKOUT, CLASSES, fcnkit, skip_with_a_gpu, skip_without
 
 
 def picture(path, seed=0):
@@ -164,12 +164,14 @@ def test_a_gpu_engine_with_no_gpu_never_falls_back(engine, tiny, tmp_path, monke
 
 def test_doctor_names_what_is_missing(monkeypatch):
     skip_with_a_gpu()
+    skip_without("openvino")
     pytest.importorskip("cuda.bindings")
     engines = fcnkit("doctor", "--full", "--json").json["engines"]
-    assert [each["runs"] for each in engines.values()] == [False, False, True]
+    assert [name for name, each in engines.items() if each["runs"]] == ["cpu", "openvino"]
     assert "no NVIDIA driver" in engines["trt"]["detail"]
     assert "this is the CPU build" in engines["cuda"]["detail"]
-    assert set(engines["cpu"]["checks"].values()) == {"passed"}
+    for name in ("cpu", "openvino"):
+        assert set(engines[name]["checks"].values()) == {"passed"}
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [name])
     assert "onnxruntime has overwritten" in fcnkit("doctor").out
 
@@ -214,7 +216,7 @@ def test_bad_options_and_empty_data(tiny, checkpoint, shapes, tmp_path):
         (["train", shapes, "--crop", "100x100"], "100 high, 100 wide"),
         (["train", shapes, "--model", "unet"], "fcn32s, fcn16s, fcn8s"),
         (["bench", tiny, "--size", "big"], "HEIGHTxWIDTH"),
-        (["verify", tiny, "--engine", "tpu"], "trt, cuda, cpu, auto"),
+        (["verify", tiny, "--engine", "tpu"], "trt, cuda, cpu, openvino, auto"),
         (
             ["predict", checkpoint, shapes, "-o", tmp_path / "o", "--engine", "cpu"],
             "only on PyTorch",
