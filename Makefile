@@ -55,7 +55,7 @@ race: models .venv/race-ready
 	$(BIN)/python -m benchmarks.race_cpu "$(VOC)"
 	$(BIN)/python -m benchmarks.race_models "$(VOC)/JPEGImages"
 	$(BIN)/python -m benchmarks.race_predict "$(VOC)/JPEGImages"
-	$(BIN)/python -m benchmarks.race_imports "$(VOC)/JPEGImages"
+	$(BIN)/python -m benchmarks.race_imports "$(DATA)/road-scenes"
 
 race-training: .venv/dev-ready
 	$(BIN)/python -m benchmarks.race_train "$(VOC)"

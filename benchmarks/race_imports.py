@@ -1,82 +1,111 @@
-"""torchvision's networks through fcnkit, against their own pipelines: same weights, fp32.
+"""Models of smp and transformers through fcnkit, against their own libraries: image in, mask out.
 
-Their published weights are not on the hub, so the backbone is ImageNet's and the head is untrained.
+Each is trained for a few seconds on DATA. The folders and the exports are kept, so only the first
+run is slow; delete the .onnx files to export again.
 """
 
 import argparse
+import io
 import itertools
-from functools import partial
+import time
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import torch
-from torchvision.models import segmentation
 
-from benchmarks.cpu_peers import normalised, onnxruntime_script
-from fcnkit import ModelSpec, Segmenter
-from fcnkit.core.images.arrays import resize_image
-from fcnkit.core.images.files import find_images, read_image
-from fcnkit.core.sizes import Size
-from fcnkit.core.voc import VOC_CLASSES
-from fcnkit.export.convert import Converter
-from fcnkit.importers.module import ModuleSource
+from benchmarks import TRAINED
+from benchmarks.their_models import (
+    SMP,
+    TRANSFORMERS,
+    TheirPipeline,
+    prepared,
+    train_and_save,
+    untrained,
+)
+from fcnkit import Segmenter
+from fcnkit.core.cpu_count import usable_cores
+from fcnkit.data.dataset import read_dataset
+from fcnkit.data.options import DataOptions
+from fcnkit.export import export
 from fcnkit.measure.latency import race
-from fcnkit.models.backbones import BACKBONES
-from fcnkit.models.weights import load_imagenet_weights
-from fcnkit.runtime.engines.cpu.engine import CpuEngine
 
-NETWORKS = {"lraspp_mobilenet_v3_large": "mobilenetv3", "fcn_resnet50": "resnet50"}
+SIDE = 256
+STEPS = 60
+PHOTOS = 8
+ROUNDS = 5
+
+Script = Callable[[np.ndarray], np.ndarray]
 
 
-def network(name: str) -> torch.nn.Module:
-    torch.manual_seed(0)
-    model, imagenet = (
-        getattr(segmentation, name)(weights_backbone=None),
-        BACKBONES[NETWORKS[name]].build(),
+def onnxruntime_script(theirs: TheirPipeline, photo: np.ndarray) -> Script:
+    """The library's own steps around a plain export."""
+    graph, options = io.BytesIO(), onnxruntime.SessionOptions()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        example = (prepared(theirs.processor, photo),)
+        torch.onnx.export(theirs.network, example, graph, input_names=["x"], dynamo=False)
+    options.intra_op_num_threads = usable_cores()
+    session = onnxruntime.InferenceSession(graph.getvalue(), options)
+    return lambda image: theirs(
+        image, lambda inputs: torch.from_numpy(session.run(None, {"x": inputs.numpy()})[0])
     )
-    load_imagenet_weights(imagenet, NETWORKS[name], None)
-    model.backbone.load_state_dict(getattr(imagenet, "features", imagenet).state_dict())
-    return model.eval()
 
 
-@torch.inference_mode()
-def eager(model: torch.nn.Module, images: np.ndarray) -> np.ndarray:
-    return model(torch.from_numpy(normalised(images)))["out"].argmax(1).numpy()
+def scripts_for(folder: Path, data: Path, photo: np.ndarray, engine: str) -> dict[str, Script]:
+    theirs = TheirPipeline(folder)
+    scripts = {"its library": theirs, "ONNX Runtime stock": onnxruntime_script(theirs, photo)}
+    for precision, calibrate in (("fp32", None), ("int8", data)):
+        path = folder.with_suffix(f".{precision}.onnx")
+        if not path.exists():
+            export(folder, output=path, precision=precision, calibrate=calibrate)
+        segment = Segmenter(path, engine)
+        scripts[f"{precision} on {segment.engine}"] = lambda image, run=segment: run(image).mask
+    return scripts
 
 
-def race_network(name: str, photos: list[np.ndarray]) -> None:
-    model = network(name)
-    converter = Converter(ModuleSource.from_module(model, ModelSpec(VOC_CLASSES)))
-    ours = Segmenter(CpuEngine(converter.in_float()))
-    scripts = {
-        "fcnkit": lambda images: ours(images[0]).mask,
-        "PyTorch eager": partial(eager, model.to(memory_format=torch.channels_last)),
-        "ONNX Runtime stock": onnxruntime_script(
-            converter.in_float(raw=True).onnx.SerializeToString(), "stock"
-        ),
-    }
-    masks = [script(photos[0][None]) for script in scripts.values()]
-    if (agreement := min(np.mean(masks[0] == each) for each in masks)) < 0.999:
-        raise SystemExit(f"{name}: only {agreement:.3%} of pixels agree; the race is void")
-    calls = {
-        title: partial(lambda run, feed: run(next(feed)[None]), script, itertools.cycle(photos))
-        for title, script in scripts.items()
-    }
-    times = race(calls, rounds=3, turn_seconds=0.3, warm_up=1)
-    for title, each in times.items():
-        print(
-            f"| {name} | {title} | {each.p50_ms:.1f} ms | "
-            f"{each.p50_ms / times['fcnkit'].p50_ms:.2f}x |"
-        )
+def milliseconds(scripts: dict[str, Script], photos: list[np.ndarray]) -> dict[str, float]:
+    """The median. On one core it is CPU time, which other programs do not add to."""
+    feed = itertools.cycle(photos)
+    calls = {title: lambda run=run: run(next(feed)) for title, run in scripts.items()}
+    if usable_cores() > 1:
+        return {title: each.p50_ms for title, each in race(calls, ROUNDS, 0.2, warm_up=1).items()}
+    times: dict[str, list[float]] = {title: [] for title in calls}
+    for _, (title, call), _ in itertools.product(range(ROUNDS), calls.items(), range(2)):
+        began = time.process_time()
+        call()
+        times[title].append(1000 * (time.process_time() - began))
+    return {title: float(np.median(each)) for title, each in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="labelled images, with train and val")
+    parser.add_argument("--only", default="", help="part of a network's name")
+    parser.add_argument("--engine", default="auto")
+    parser.add_argument("--keep", type=Path, default=TRAINED / "imports", help="for the models")
+    arguments = parser.parse_args()
+    torch.set_num_threads(usable_cores())
+    splits = read_dataset(DataOptions(arguments.data), ("train", "val")).splits
+    train, val = splits["train"], splits["val"]
+    photos = [image for image, _ in val.part(slice(None, None, -(-len(val) // PHOTOS)))]
+    print("| network | run by | time | against its library | pixels as its library's |")
+    for name in (each for each in SMP + TRANSFORMERS if arguments.only in each):
+        folder = arguments.keep / name
+        if not folder.exists():
+            some = train.part(slice(None, None, -(-len(train) // 64)))
+            train_and_save(*untrained(name, train.spec.classes, SIDE), some, folder, STEPS)
+        scripts = scripts_for(folder, train.pairs[0].image.parent, photos[0], arguments.engine)
+        masks = {title: np.array([run(each) for each in photos]) for title, run in scripts.items()}
+        times = milliseconds(scripts, photos)
+        for title, taken in times.items():
+            print(
+                f"| {name} | {title} | {taken:.1f} ms | {times['its library'] / taken:.2f}x | "
+                f"{np.mean(masks[title] == masks['its library']):.2%} |"
+            )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of photographs")
-    parser.add_argument("--only", default="", help="part of a network's name")
-    arguments = parser.parse_args()
-    some = [
-        resize_image(read_image(path), Size(320, 480)) for path in find_images(arguments.photos)[:4]
-    ]
-    for each in (each for each in NETWORKS if arguments.only in each):
-        race_network(each, some)
+    main()

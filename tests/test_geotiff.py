@@ -195,4 +195,4 @@ def test_nothing_is_lost(model, tmp_path):
 def test_without_the_extra_it_is_named(model, tmp_path, monkeypatch):
     path = write(tmp_path / "a.tif", PIXELS)
     monkeypatch.setitem(sys.modules, "rasterio", None)
-    assert ".[geo]" in fcnkit("predict", model, path, "-o", tmp_path / "out", status=2).err
+    assert "[geo]" in fcnkit("predict", model, path, "-o", tmp_path / "out", status=2).err

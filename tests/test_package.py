@@ -76,4 +76,6 @@ def test_a_wheel_with_only_the_cpu_extra_and_numpy_1(demo, tmp_path):
     for arguments in (["export", made / "fcn8s.pt"], ["train", made / "shapes"], ["demo"]):
         done = subprocess.run([program, *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 2
-        assert ".[train]" in done.stderr
+        assert "pip install" in done.stderr
+        assert "torchvision" in done.stderr.partition("pip install")[2]
+        assert "checkout" not in done.stderr

@@ -28,6 +28,9 @@ def _import_options(
     ] = None,
     std: Annotated[str | None, Option(help="Goes with --mean.")] = None,
     bgr: Annotated[bool, Option("--bgr", help="Another program's model takes BGR.")] = False,
+    rgb: Annotated[
+        bool, Option("--rgb", help="It takes RGB, though its configuration says BGR.")
+    ] = False,
     resize: Annotated[
         str | None,
         Option(

@@ -49,8 +49,15 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return is_out_of_memory(error.__cause__)
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
 def install_command(extra: str) -> str:
-    return f'`pip install ".[{extra}]"` in the fcnkit checkout'
+    from fcnkit.core.installing import pip_command  # importlib.metadata is slow to import
+
+    return pip_command(extra)
 
 
 def require(module: str, *, extra: str, purpose: str) -> Any:

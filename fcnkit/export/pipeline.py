@@ -17,8 +17,9 @@ from fcnkit.core.spec import EXTRAS, INT8_TARGETS, PRECISIONS, ModelSpec
 from fcnkit.data.finding import photographs
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8.calibration import CalibrationImages, read_tiles
+from fcnkit.export.normalisation_check import check_normalisation
 from fcnkit.importers.options import ImportOptions
-from fcnkit.importers.source import Source, open_source
+from fcnkit.importers.source import Source, is_pretrained, open_source
 from fcnkit.measure.verification import verify_engines
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
 from fcnkit.runtime.fp16.convert import at_precision, rounded_like_a_gpu
@@ -55,6 +56,7 @@ def export(
     extra: str | None = None,
     scale: str | None = None,
     options: ImportOptions | None = None,
+    check_on: PathLike | None = None,
 ) -> Exported:
     """Write a model file, or a module with its spec, as ONNX that is checked against the original.
 
@@ -62,7 +64,8 @@ def export(
     beside the file, or is `model.onnx`. INT8 needs `calibrate`, a folder of images, and is made for
     one `target`: "cpu", the default, or "trt". `extra` adds the output "confidence" or "logits".
     `scale` is "frame" or "pixel", and says how to run an image of another size than training's.
-    `options` states what another program's file does not hold.
+    `options` states what another program's file does not hold. `check_on` is labelled data, on
+    which no other usual normalisation may be clearly better.
     """
     check_choice("the precision", precision, PRECISIONS)
     if extra is not None:
@@ -94,7 +97,8 @@ def export(
     if scale is not None:
         original.spec = replace(original.spec, scale=scale)
 
-    converter, notes = Converter(original, str(path), extra), list(original.notes)
+    checked = [check_normalisation(original, Path(check_on))] if check_on else []
+    converter, notes = Converter(original, str(path), extra), original.notes + checked
     if samples and target:
         model, parity, count = _first_passing_int8(converter, samples, target)
         if count:
@@ -120,7 +124,14 @@ def _precision_note(model: ModelFile) -> str:
 
 
 def default_output(origin: Path, *variants: str) -> Path:
-    """`x.pth.tar` gives `x.onnx`, and someone else's `x.onnx` gives `x.fcnkit.onnx`."""
+    """`x.pth.tar` gives `x.onnx`, and someone else's `x.onnx` gives `x.fcnkit.onnx`.
+
+    A folder's model goes beside it, and that of a name on the hub goes here.
+    """
+    if is_pretrained(origin):
+        folder = origin if origin.name.strip(".") else origin.resolve()
+        place = folder.parent if folder.is_dir() else Path()
+        return place / ".".join([folder.name or "model", *variants, "onnx"])
     stem = re.sub(r"(?i)(\.pth?)?\.[^.]*$", "", origin.name) or "model"
     if not variants and origin.suffix.lower() == ".onnx":
         variants = ("fcnkit",)

@@ -8,23 +8,60 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fcnkit.core.errors import InputError
-from fcnkit.importers.unwrap import (
-    Tensors,
-    state_dict_in,
-    without_prefixes,
-    without_training_state,
-)
+from fcnkit.importers.unwrap import Tensors, without_prefixes, without_training_state
 from fcnkit.models.weights import load_weights
 
 _COUNT_NAMES = ("num_classes", "n_classes", "n_class", "classes", "num_class")
 
 
-def build_module(option: str, stored: Any, weights: Path, class_count: int | None) -> nn.Module:
-    """Call the user's function, and load what the file `weights` stored into its module."""
-    tensors = state_dict_in(stored, weights)
+def build_module(
+    option: str, tensors: Tensors, weights: object, class_count: int | None
+) -> nn.Module:
+    """Call the user's function, and load these tensors into its module, unless it has."""
+    module = _build(option, class_count, tensors)
+    wanted = module.state_dict().keys()
+    # The network's own top layer may be called `module`, which is taken for a wrapper's prefix.
+    variants = [
+        *without_prefixes(tensors),
+        {f"module.{key}": each for key, each in tensors.items()},
+    ]
+    tensors = max(variants, key=lambda each: len(wanted & each.keys()))
+    tensors = without_training_state(tensors, wanted)
+    if wanted == tensors.keys() or _digest(module.state_dict()) != _digest(tensors):
+        load_weights(module, tensors, weights, f"make {option} build the network that was trained")
+    return module
+
+
+def build_loaded_module(option: str, class_count: int | None) -> nn.Module:
+    """With no weights to give it. Layers that it left at random differ between two calls."""
+    module = _build(option, class_count, {})
+    first = {name: each.clone() for name, each in module.named_parameters()}
+    second = dict(_build(option, class_count, {}).named_parameters())
+    if random := [name for name, each in first.items() if not each.equal(second.get(name, -each))]:
+        raise InputError(
+            f"--from {option} leaves {random[0]} at random; make it load all of the weights, or "
+            "name their file too"
+        )
+    return module
+
+
+def _digest(tensors: Tensors) -> tuple[int, int]:
+    """The count of the values and the sum of their bits, however they are named, split or turned.
+
+    A library may rename a file's tensors as it loads them, as transformers does.
+    """
+    floats = [
+        each for each in tensors.values() if isinstance(each, Tensor) and each.is_floating_point()
+    ]
+    bits = (each.float().contiguous().view(torch.int32).sum().item() for each in floats)
+    return sum(each.numel() for each in floats), int(sum(bits))
+
+
+def _build(option: str, class_count: int | None, tensors: Tensors) -> nn.Module:
     place, _, name = option.rpartition(":")
     if not place or not name.isidentifier():
         raise InputError(f"--from is {option!r}; write FILE:FUNCTION, such as my_model.py:build")
@@ -44,16 +81,6 @@ def build_module(option: str, stored: Any, weights: Path, class_count: int | Non
         )
     while hasattr(module, "_orig_mod") or isinstance(module, nn.DataParallel):
         module = getattr(module, "_orig_mod", None) or module.module
-
-    wanted = module.state_dict().keys()
-    # The network's own top layer may be called `module`, which is taken for a wrapper's prefix.
-    variants = [
-        *without_prefixes(tensors),
-        {f"module.{key}": each for key, each in tensors.items()},
-    ]
-    tensors = max(variants, key=lambda each: len(wanted & each.keys()))
-    tensors = without_training_state(tensors, wanted)
-    load_weights(module, tensors, weights, f"make {option} build the network that was trained")
     return module
 
 

@@ -1,7 +1,7 @@
 """Recognising other people's checkpoints from their keys and shapes. docs/import.md lists them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,17 +48,16 @@ class KnownLayout:
 
 def open_checkpoint(path: Path, options: ImportOptions | None = None) -> Checkpoint:
     """One of fcnkit's own, or another program's in a known layout."""
-    stored, options = read_tensors(path), options or ImportOptions()
+    return checkpoint_of(read_tensors(path), path, options or ImportOptions())
+
+
+def checkpoint_of(stored: Any, path: Path, options: ImportOptions) -> Checkpoint:
     if is_ours(stored):
         checkpoint = Checkpoint.from_stored(stored, path)
         return replace(checkpoint, spec=options.renamed(checkpoint.spec, path))
     layout = _recognise(stored, path, options.arch)
     form = OutputForm(channels=layout.class_count)
-    metadata = read_metadata(stored, path, form.class_count)
-    if not options.states_input:
-        _check_convention(layout.normalisation, metadata, path)
-    is_voc = form.class_count == len(VOC_CLASSES) and not metadata.other_dataset
-    names = metadata.classes or (VOC_CLASSES if is_voc else None)
+    names = conventional_names(stored, path, form.class_count, layout.normalisation, options)
     spec, notes = options.spec(form.class_count, layout.normalisation, names)
     remedy = f"it looks like {layout.title}; if it is another network, build that with --from"
     with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random state
@@ -67,6 +66,22 @@ def open_checkpoint(path: Path, options: ImportOptions | None = None) -> Checkpo
         if layout.class_count == 1:
             model = _with_background(model)
     return Checkpoint(model.eval(), spec, [f"network: {layout.title}", *notes, *form.notes])
+
+
+def conventional_names(
+    stored: Any, path: Path, count: int, convention: Normalisation, options: ImportOptions
+) -> tuple[str, ...] | None:
+    """The classes of a known layout. It is an error if the file departs from the `convention`."""
+    metadata = read_metadata(stored, path, count)
+    if not options.states_input:
+        _check_convention(convention, metadata, path)
+    is_voc = count == len(VOC_CLASSES) and not metadata.other_dataset
+    return metadata.classes or (VOC_CLASSES if is_voc else None)
+
+
+def check_arch(arch: str | None, names: Sequence[str], title: str, path: Path) -> None:
+    if arch and _plain(arch) not in map(_plain, names):
+        raise InputError(f"--arch is {arch!r}, but {path} holds {title}; drop the option")
 
 
 def _check_convention(convention: Normalisation, metadata: Metadata, path: Path) -> None:
@@ -103,8 +118,7 @@ def _recognise(stored: Any, path: Path, arch: str | None) -> KnownLayout:
             f"{', '.join(list(tensors)[:5])[:300]}. Name a function that builds the network: "
             f"`fcnkit export {path} --from my_model.py:build --mean imagenet`"
         )
-    if arch and _plain(arch) not in map(_plain, (found.architecture.model, *found.aliases)):
-        raise InputError(f"--arch is {arch!r}, but {path} holds {found.title}; drop the option")
+    check_arch(arch, [found.architecture.model, *found.aliases], found.title, path)
     return found
 
 
@@ -112,7 +126,7 @@ def _plain(name: str) -> str:
     return re.sub("[^a-z0-9]", "", name.lower())
 
 
-def _resnet(tensors: Tensors) -> str:
+def resnet_name(tensors: Tensors) -> str:
     """By the third stage's depth, and whether blocks have three layers."""
     blocks = {match[1] for key in tensors if (match := re.match(r"backbone\.layer3\.(\d+)", key))}
     if any(".conv3." in key for key in tensors):
@@ -120,7 +134,7 @@ def _resnet(tensors: Tensors) -> str:
     return "resnet34" if len(blocks) > 3 else "resnet18"
 
 
-def _class_count(tensors: Tensors, layer: str) -> int:
+def class_count(tensors: Tensors, layer: str) -> int:
     """2 if the layer is missing, so that loading goes on to name it."""
     found = (tensors.get(f"{layer}.{part}") for part in ("weight", "bias"))
     return next((len(each) for each in found if each is not None and each.ndim), 2)
@@ -130,14 +144,14 @@ def _torchvision(tensors: Tensors) -> KnownLayout | None:
     has_head = {"classifier.0.weight", "classifier.1.running_mean"} & tensors.keys()
     if not has_head or not any(key.startswith("backbone.layer4.") for key in tensors):
         return None
-    backbone = _resnet(tensors)
+    backbone = resnet_name(tensors)
     used = {key: val for key, val in tensors.items() if not key.startswith("aux_classifier.")}
     maker = "jetson-inference" if backbone in ("resnet18", "resnet34") else "torchvision"
     title = f"{maker}'s fcn_{backbone}"
     if len(used) < len(tensors):
         title += " (its aux_classifier serves only training)"
     architecture = Architecture(model=TORCHVISION_MODEL, backbone=backbone)
-    count = _class_count(tensors, "classifier.4")
+    count = class_count(tensors, "classifier.4")
     return KnownLayout(title, architecture, used, count, aliases=(f"fcn_{backbone}", backbone))
 
 
@@ -156,13 +170,13 @@ def _tutorial(tensors: Tensors) -> KnownLayout | None:
         layer = next((each for each in layers if key.startswith(f"{each}.")), "")
         names[layers.get(layer, "") + key[len(layer) :]] = key
     renamed = {ours: tensors[theirs] for ours, theirs in names.items()}
-    architecture = Architecture(model="fcn32s", backbone=_resnet(renamed), upsample="learned")
+    architecture = Architecture(model="fcn32s", backbone=resnet_name(renamed), upsample="learned")
     # The tutorial's has a bias. A copy may have none, if it has the weight.
     has_bias = "upsample.bias" in renamed or "upsample.weight" not in renamed
     file_names = {"score.0": "final_conv", "upsample": "transpose_conv"} | {
         ours: each for each, ours in layers.items()
     }
-    title, count = "the d2l tutorial's FCN-32s", _class_count(renamed, "score.0")
+    title, count = "the d2l tutorial's FCN-32s", class_count(renamed, "score.0")
     return KnownLayout(
         title,
         replace(architecture, upsample_bias=has_bias),
@@ -187,7 +201,7 @@ def _paper(tensors: Tensors, path: Path, arch: str | None) -> KnownLayout | None
             )
         name = chosen
     architecture = Architecture(model=f"paper-{name}", backbone="vgg16", upsample="learned")
-    count = _class_count(tensors, "score_fr")
+    count = class_count(tensors, "score_fr")
     return KnownLayout(
         f"the paper's VGG16 {name}", architecture, tensors, count, _CAFFE, aliases=(name,)
     )

@@ -5,21 +5,18 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 from onnx import ModelProto
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from fcnkit.core.errors import CheckFailedError, InputError, ModelError, require
+from fcnkit.core.errors import CheckFailedError, InputError, ModelError, first_line, require
 from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.sizes import GRID, Size
 from fcnkit.core.spec import ModelSpec
-from fcnkit.importers.builder import build_module
-from fcnkit.importers.known_checkpoints import open_checkpoint
-from fcnkit.importers.metadata import read_metadata
-from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import (
     MAIN_OUTPUTS,
     TRIAL_SIZES,
@@ -29,10 +26,10 @@ from fcnkit.importers.outputs import (
 )
 from fcnkit.models.checkpoint import Checkpoint
 from fcnkit.models.reference import numpy_scores
-from fcnkit.models.tensor_file import read_tensors
 from fcnkit.models.weights import weights_hash
 from fcnkit.runtime.graph.edit import IMAGE, OPSET
 
+_ONE_SIZE = "give the one size to run it at: --resize HEIGHTxWIDTH (fixed_size= in a ModelSpec)"
 _COMMON_SIZES = (Size(224, 224), Size(256, 256), Size(320, 480), Size(512, 512))
 # Operations that may follow a sigmoid or softmax, as when several are averaged.
 _KEEP_PROBABILITIES = (
@@ -64,31 +61,15 @@ class ModuleSource:
             own = copy.deepcopy(getattr(module, "_orig_mod", module))
         except (TypeError, RuntimeError) as error:
             raise ModelError(f"cannot copy the module ({error}); export a fresh one") from error
-        adapted = AdaptedModule(own)
+        fixed = Size(*spec.fixed_size) if spec.fixed_size else None
+        adapted = AdaptedModule(own, fixed)
         form = adapted.main.form
         if form.class_count != len(spec.classes):
             raise ModelError(
                 f"the module gives {form.class_count} classes, and the spec names "
                 f"{len(spec.classes)}; name them all, the background included"
             )
-        return cls(adapted, spec, form.notes)
-
-    @classmethod
-    def from_file(cls, path: Path, options: ImportOptions) -> "ModuleSource":
-        if not options.builder:
-            checkpoint = open_checkpoint(path, options)
-            return cls(checkpoint.model, checkpoint.spec, list(checkpoint.notes), checkpoint)
-        if options.arch:
-            raise InputError("--from builds the network, so there is none for --arch to choose")
-        options.normalisation()  # if it is missing, say so before the user's code runs
-        stored = read_tensors(path)
-        with torch.random.fork_rng(devices=[]):
-            module = build_module(options.builder, stored, path, options.class_count)
-        adapted = AdaptedModule(module)
-        form = adapted.main.form
-        names = read_metadata(stored, path, form.class_count).classes
-        spec, notes = options.spec(form.class_count, names=names)
-        return cls(adapted, spec, notes + form.notes)
+        return cls(adapted, replace(spec, fixed_batch=spec.fixed_batch or bool(fixed)), form.notes)
 
     def scores(self, images: Pixels) -> Floats:
         return numpy_scores(self.module, self.spec, images)
@@ -99,25 +80,26 @@ class ModuleSource:
 
     def plain_graph(self) -> ModelProto:
         if isinstance(self.module, AdaptedModule):
-            return _trace(self.module.main, self.module.main.form)
+            return _trace(self.module.main, self.module.main.form, self.module.fixed)
         return _trace(self.module, OutputForm(channels=len(self.spec.classes)))
 
 
 class MainOutput(nn.Module):
     """A module that returns only its scores, still in their own `form`."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, fixed: Size | None) -> None:
         super().__init__()
         self.module = module.cpu().float()
         self.eval()
-        outputs = [self._try(size) for size in TRIAL_SIZES]
+        sizes = (fixed,) if fixed else TRIAL_SIZES
+        outputs = [self._try(size) for size in sizes]
         self._key = _main_key(outputs[0])
-        first, second = map(self._main, outputs)
-        if first.shape[-2:] == second.shape[-2:]:
-            raise _one_size_only(f"it gives {Size(*first.shape[-2:])} for any image")
+        maps = [self._main(each) for each in outputs]
+        if not fixed and maps[0].shape[-2:] == maps[1].shape[-2:]:
+            raise _one_size_only(f"it gives {Size(*maps[0].shape[-2:])} for any image")
         self.form = OutputForm.of(
-            dict(zip(TRIAL_SIZES, (first.shape, second.shape), strict=True)),
-            _ends_in_probabilities(first),
+            {size: each.shape for size, each in zip(sizes, maps, strict=True)},
+            _ends_in_probabilities(maps[0]),
             None if self._key is None else repr(self._key),
         )
 
@@ -129,11 +111,12 @@ class MainOutput(nn.Module):
 
     def _try(self, size: Size) -> Any:
         try:
-            with torch.enable_grad():
+            # Only the names of the operations are wanted, so their tensors are not kept.
+            with torch.enable_grad(), saved_tensors_hooks(_nothing, _nothing):
                 return self.module(torch.zeros(1, 3, *size, requires_grad=True).clone())
         except Exception as error:  # the user's code may raise anything
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-            if works := next(filter(self._runs_at, (*TRIAL_SIZES, *_COMMON_SIZES)), None):
+            cause = first_line(error)
+            if works := next(filter(self.runs_at, (*TRIAL_SIZES, *_COMMON_SIZES)), None):
                 raise _one_size_only(f"it runs at {works} but not at {size} ({cause})") from error
             raise ModelError(
                 f"the module fails on a float image of 1x3x{size} ({cause}); it must take three "
@@ -141,7 +124,7 @@ class MainOutput(nn.Module):
             ) from error
 
     @torch.no_grad()
-    def _runs_at(self, size: Size) -> bool:
+    def runs_at(self, size: Size) -> bool:
         try:
             self.module(torch.zeros(1, 3, *size))
         except Exception:
@@ -152,19 +135,24 @@ class MainOutput(nn.Module):
 class AdaptedModule(nn.Module):
     """A module that returns class scores of the image's size."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, fixed: Size | None = None) -> None:
         super().__init__()
-        self.main = MainOutput(module)
+        self.main, self.fixed = MainOutput(module, fixed), fixed
 
     def forward(self, image: Tensor) -> Tensor:
+        if self.fixed and Size(*image.shape[2:]) == self.fixed.padded():
+            image = image[:, :, : self.fixed.height, : self.fixed.width]
         return self.main.form.scores(self.main(image), Size(*image.shape[2:]), torch)
+
+
+def _nothing(_: Any) -> Any:
+    return None
 
 
 def _one_size_only(evidence: str) -> CheckFailedError:
     return CheckFailedError(
         f"the network works only at the size that it was made for: {evidence}. Take sizes from the "
-        "input's shape, not from constants or a Linear layer; or export it yourself at that one "
-        "size with torch.onnx.export, and give fcnkit the .onnx"
+        f"input's shape, not from constants or a Linear layer; or {_ONE_SIZE}"
     )
 
 
@@ -205,11 +193,12 @@ def _ends_in_probabilities(scores: Tensor) -> bool:
     return ends == {True} and could_be_probabilities(scores)
 
 
-def _trace(module: nn.Module, form: OutputForm) -> ModelProto:
+def _trace(module: nn.Module, form: OutputForm, fixed: Size | None = None) -> ModelProto:
+    """At a `fixed` size every shape is a constant, the batch of one included."""
     require("onnxscript", extra="train", purpose="Exporting")
     batch, rows, columns = (torch.export.Dim(name, min=1) for name in ("batch", "h", "w"))
     # The exporter would fix a dimension that is 1 in the example, and tie two that are equal.
-    example = torch.zeros(2, 3, 3 * GRID, 4 * GRID)
+    example = torch.zeros(1, 3, *fixed) if fixed else torch.zeros(2, 3, 3 * GRID, 4 * GRID)
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
@@ -217,23 +206,26 @@ def _trace(module: nn.Module, form: OutputForm) -> ModelProto:
                 (example,),
                 input_names=[IMAGE],
                 output_names=["module_output"],
-                dynamic_shapes=({0: batch, 2: GRID * rows, 3: GRID * columns},),
+                dynamic_shapes=None if fixed else ({0: batch, 2: GRID * rows, 3: GRID * columns},),
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ModelError(
-            f"PyTorch cannot export the module ({cause}); it must take any batch, and any height "
-            f"and width that are multiples of {GRID}, with no size fixed in its code and no "
-            "branch on a tensor's values"
-        ) from error
+        rule = "it must have no branch on a tensor's values"
+        if not fixed:
+            rule += (
+                f", and take any batch, height and width (multiples of {GRID}) with no size fixed "
+                f"in its code; or {_ONE_SIZE}"
+            )
+        raise ModelError(f"PyTorch cannot export the module ({cause}); {rule}") from error
     assert program is not None
     model = program.model_proto
-    if any(not side.dim_param for side in model.graph.input[0].type.tensor_type.shape.dim[2:]):
+    sides = model.graph.input[0].type.tensor_type.shape.dim[2:]
+    if not fixed and not all(side.dim_param for side in sides):
         raise _one_size_only("PyTorch could export it only at the size of its trace")
-    return form.plain_graph(model, IMAGE, "module_output")
+    return form.plain_graph(model, IMAGE, "module_output", fixed, one_image=bool(fixed))
 
 
 @contextmanager

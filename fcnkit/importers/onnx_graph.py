@@ -37,8 +37,8 @@ class GraphSource:
     notes: list[str]
 
     def __init__(self, path: Path, options: ImportOptions) -> None:
-        if options.builder or options.arch:
-            raise InputError(f"{path} is a whole graph; drop --from and --arch")
+        if options.builder or options.arch or options.resize:
+            raise InputError(f"{path} is a whole graph; drop --from, --arch and --resize")
         self._path, self._model = path, _load(path)
         self._input = _image_input(self._model, path)
         self._session = open_session(self._model.SerializeToString(), str(path))

@@ -1,12 +1,14 @@
 """What the user states of a model that another program saved: its classes and its preprocessing."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.spec import IMAGENET, ModelSpec, Normalisation, check_class_count
 from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.data.labels.class_file import parse_classes
-from fcnkit.data.labels.class_list import numbered_names
+from fcnkit.data.labels.class_list import ClassList, numbered_names
 
 _IMAGENET_BGR = Normalisation(IMAGENET.mean[::-1], IMAGENET.std[::-1], "bgr")
 _UNCHECKED = "the export's, so not checked"
@@ -20,6 +22,7 @@ class ImportOptions:
     mean: str | None = None
     std: str | None = None
     bgr: bool = False
+    rgb: bool = False
     resize: str | None = None  # HEIGHTxWIDTH, or "none"
     # The --classes of a data set, which serves a model that names none itself.
     data_classes: str | None = field(default=None, compare=False)
@@ -33,21 +36,35 @@ class ImportOptions:
         return ["--from" if name == "builder" else f"--{name}" for name in names]
 
     @property
+    def builder_file(self) -> Path:
+        """It stands for the source, where the builder loads its own weights."""
+        place = (self.builder or "").rpartition(":")[0] or "model"
+        return Path(place if place.endswith(".py") else f"{place}.py")
+
+    @property
     def class_count(self) -> int | None:
         if self.classes is not None:
             return parse_classes(self.classes).count
-        return len(self.fallback.classes) if self.fallback else None
+        if self.fallback:
+            return len(self.fallback.classes)
+        return self._data_list.count if self._data_list else None
+
+    @property
+    def _data_list(self) -> ClassList | None:
+        with suppress(InputError):  # reading the data reports it, or finds it in its own folder
+            return parse_classes(self.data_classes) if self.data_classes else None
+        return None
 
     @property
     def states_input(self) -> bool:
-        return bool(self.mean or self.std or self.bgr)
+        return bool(self.mean or self.std or self.bgr or self.rgb)
 
     def renamed(self, spec: ModelSpec, source: object) -> ModelSpec:
         """The spec of one of fcnkit's own models, of which only the classes' names may change."""
         if replace(self, classes=None) != ImportOptions():
             raise InputError(
                 f"{source} is fcnkit's own, and holds its network and normalisation; "
-                "drop --from, --arch, --mean, --std and --bgr"
+                f"drop {', '.join(replace(self, classes=None).given)}"
             )
         if self.classes is None:
             return spec
@@ -66,7 +83,9 @@ class ImportOptions:
         if self.fallback and not convention and not self.states_input:
             spec = self.fallback
             return Normalisation(tuple(spec.mean), tuple(spec.std), spec.channels)
-        bgr = self.bgr or bool(convention and convention.channels == "bgr")
+        if self.bgr and self.rgb:
+            raise InputError("--bgr and --rgb are both given; drop one")
+        bgr = self.bgr or bool(not self.rgb and convention and convention.channels == "bgr")
         imagenet = _IMAGENET_BGR if bgr else IMAGENET
         says_imagenet = (self.mean or "").strip().lower() == "imagenet"
         default = imagenet if says_imagenet or convention == IMAGENET else convention
@@ -81,7 +100,7 @@ class ImportOptions:
             )
         if default and default != imagenet and bool(mean) != bool(std):
             raise InputError(
-                "this layout has a scale of its own; give both --mean and --std, or neither"
+                "this model has a scale of its own; give both --mean and --std, or neither"
             )
         numbers = (mean or ()) + (std or ())
         if max(numbers, default=0) > 1:
@@ -99,10 +118,12 @@ class ImportOptions:
         class_count: int,
         convention: Normalisation | None = None,
         names: tuple[str, ...] | None = None,
+        file: str = "",
     ) -> tuple[ModelSpec, list[str]]:
         """The spec, and a note on where each part came from.
 
-        Known layouts have a `convention`. `names` are the classes that the file itself suggests.
+        Known layouts have a `convention`, or it was read from a `file`. `names` are the classes
+        that the model itself suggests.
         """
         check_class_count(class_count)
         stated = None if self.classes is None else parse_classes(self.classes)
@@ -121,10 +142,14 @@ class ImportOptions:
                 ModelSpec(names),
                 "VOC's" if names == VOC_CLASSES else "from the file",
             )
+        elif (data := self._data_list) and data.names and data.count == class_count:
+            spec, names_from = ModelSpec(data.names), "from --classes"
         if stated and stated.names:
             spec, names_from = replace(spec, classes=stated.names), "from --classes"
         palette = (stated and stated.colours) or spec.palette
-        input_from = "this layout's convention" if convention else _UNCHECKED
+        input_from = _UNCHECKED
+        if convention:
+            input_from = f"from {file}" if file else "this layout's convention"
         if self.states_input:
             input_from = "as stated"
         scaling = f"{channels.upper()} / 255, mean {_shown(mean)}, std {_shown(std)}"

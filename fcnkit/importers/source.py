@@ -63,6 +63,6 @@ def open_source(path: Path, options: ImportOptions) -> Source:
     if path.suffix.lower() == ".onnx":
         return GraphSource(path, options)
     import fcnkit.models  # noqa: F401  (names the extra to install, if PyTorch is missing)
-    from fcnkit.importers.module import ModuleSource
+    from fcnkit.importers.torch_sources import open_torch_source
 
-    return ModuleSource.from_file(path, options)
+    return open_torch_source(path, options, is_pretrained(path))

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fcnkit.core.errors import ModelError, SetupError, require
+from fcnkit.core.errors import ModelError
 from fcnkit.models.backbones import BACKBONES, Backbone
+from fcnkit.models.hub import download_file
 from fcnkit.models.tensor_file import read_tensors
 
 
@@ -25,13 +26,12 @@ def load_weights(
     `file_names` gives the file's name for each layer, so that an error names what the user sees.
     """
 
-    def shown(names: Sequence[str]) -> str:
+    def renamed(names: Sequence[str]) -> Sequence[str]:
         for ours, its in (file_names or {}).items():
             names = [
                 its + name[len(ours) :] if name.startswith(f"{ours}.") else name for name in names
             ]
-        first = ", ".join(names[:4])
-        return f"{first} and {len(names) - 4} more" if len(names) > 4 else first
+        return names
 
     try:
         # Without its metadata, a BatchNorm may lack its step count, which inference does not use.
@@ -39,13 +39,20 @@ def load_weights(
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         cause = " ".join(str(error).split()).partition(": ")[2][:300] or error
         raise ModelError(f"{source} does not fit the network ({cause}); {remedy}") from error
-    faults = [
-        f"it {fault} {shown(names)}"
-        for fault, names in (("lacks", missing), ("has the left-over", left_over))
-        if names
-    ]
-    if faults:
-        raise ModelError(f"{source} does not fit the network ({'; '.join(faults)}); {remedy}")
+    if missing or left_over:
+        faults = {"lacks": renamed(missing), "has the left-over": renamed(left_over)}
+        raise misfit(source, faults, remedy)
+
+
+def misfit(source: object, faults: Mapping[str, Sequence[str]], remedy: str) -> ModelError:
+    """`faults` has the tensors' names under what is wrong with them."""
+
+    def shown(names: Sequence[str]) -> str:
+        first = ", ".join(names[:4])
+        return f"{first} and {len(names) - 4} more" if len(names) > 4 else first
+
+    causes = "; ".join(f"it {fault} {shown(names)}" for fault, names in faults.items() if names)
+    return ModelError(f"{source} does not fit the network ({causes}); {remedy}")
 
 
 def load_imagenet_weights(
@@ -72,11 +79,5 @@ def weights_hash(module: nn.Module) -> str:
 
 
 def download(repository: str) -> Path:
-    hub = require("huggingface_hub", extra="train", purpose="Downloading pretrained weights")
-    try:
-        return Path(hub.hf_hub_download(repository, "model.safetensors"))
-    except Exception as error:  # the hub passes on its HTTP client's own errors
-        raise SetupError(
-            f"cannot download {repository} from huggingface.co ({type(error).__name__}); "
-            "name a local file with --weights, or start from scratch with --no-pretrained"
-        ) from error
+    remedy = "name a local file with --weights, or start from scratch with --no-pretrained"
+    return download_file(repository, "model.safetensors", remedy)

@@ -12,6 +12,7 @@ from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.finding import photographs
+from fcnkit.export.pipeline import default_output
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.source import Source, open_source
 from fcnkit.measure.verification import verify_engines
@@ -58,7 +59,7 @@ def verify(
     if is_checkpoint(model):
         raise InputError(
             f"{model} is a checkpoint, and verify checks what was exported from one; run "
-            f"`fcnkit verify {model.with_suffix('.onnx')} --reference {model}`"
+            f"`fcnkit verify {default_output(model)} --reference {model}`"
         )
     if images and not reference:
         raise InputError("--images needs PyTorch's answers for them; add --reference X.pt")

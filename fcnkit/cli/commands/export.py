@@ -5,15 +5,20 @@ from typer import Argument, Option
 
 from fcnkit.cli import options
 from fcnkit.cli.import_options import Stated, takes_import
+from fcnkit.core.errors import InputError
 from fcnkit.report.tables import table
 
 
 @takes_import
 def command(
     checkpoint: Annotated[
-        Path,
-        Argument(metavar="CHECKPOINT", help="A .pt of ours, or someone else's weights or .onnx."),
-    ],
+        Path | None,
+        Argument(
+            metavar="SOURCE",
+            help="A .pt of ours; or someone else's weights, .onnx, save_pretrained folder or name "
+            "on the hub. None, if --from loads its own weights.",
+        ),
+    ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="[default: beside the checkpoint]")
     ] = None,
@@ -29,6 +34,10 @@ def command(
         str | None, Option("--with", help="A second output: confidence or logits.")
     ] = None,
     scale: options.Scale = None,
+    check_on: Annotated[
+        Path | None,
+        Option(help="Labelled data; refuse if another normalisation is clearly better on it."),
+    ] = None,
     *,
     stated: Stated,
 ) -> None:
@@ -38,9 +47,13 @@ def command(
     """
     from fcnkit.export import export
 
+    if checkpoint is None:
+        if not stated.builder:
+            raise InputError("name the model to export, such as `fcnkit export fcn8s.pt`")
+        checkpoint = stated.builder_file
     done = export(
         checkpoint, output=output, precision=precision, calibrate=calibrate, target=target,
-        raw=raw, extra=extra, scale=scale, options=stated,
+        raw=raw, extra=extra, scale=scale, options=stated, check_on=check_on,
     )  # fmt: skip
     original = "the original" if checkpoint.suffix.lower() == ".onnx" else "PyTorch"
     for note in done.notes:
