@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.nn import functional
 from transformers import Dinov2Config, Dinov2Model
 
 from fcnkit.core.errors import InputError, SetupError
@@ -16,25 +17,25 @@ from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.unlabelled import gather_unlabelled
-from fcnkit.models import FCN, Architecture, Checkpoint, load_model
+from fcnkit.models import FCN, Architecture, Checkpoint, Network, dinov2, load_model
+from fcnkit.models.hybrid import Hybrid
 from fcnkit.models.weights import weights_hash
 from fcnkit.train import resume
 from fcnkit.train.batches import Batches
-from fcnkit.train.distillation import pseudo_labels, teachers
+from fcnkit.train.distillation import loss, pseudo_labels, targets
 from fcnkit.train.distillation.pseudo_labels import STUDENT, Distillation
 from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.start import Start
-from tests.helpers import enlivened, fcnkit, skip_with_a_gpu, write_video
+from tests.helpers import enlivened, fcnkit, skip_with_a_gpu, training_split, write_video
 
 
-def tiny_teacher(folder, scale=1):
+def tiny_dinov2(folder):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 1}
-    model = Dinov2Model(Dinov2Config(**sizes, patch_size=8, image_size=32))
-    model.embeddings.patch_embeddings.projection.weight.data *= scale
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 1, "mlp_ratio": 1}
+    model = Dinov2Model(Dinov2Config(**sizes, patch_size=14, image_size=56))
     model.save_pretrained(folder)
     return folder
 
@@ -43,6 +44,7 @@ def tiny_teacher(folder, scale=1):
 def data(tmp_path, monkeypatch):
     monkeypatch.setenv("FCNKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("fcnkit.train.run._Run._collapse", lambda *_: None)
+    monkeypatch.setattr("fcnkit.train.recipe.MAX_EPOCHS", 12)
     draw_shapes(tmp_path / "data", {"train": 8, "val": 3}, Size(64, 96))
     draw_shapes(tmp_path / "more", {"frame": 6}, Size(64, 96), seed=1)
     return tmp_path / "data", tmp_path / "more/JPEGImages"
@@ -59,13 +61,14 @@ def test_the_cache_resuming_and_a_planted_val_image(data, tmp_path, monkeypatch)
         "--unlabelled",
         data[1],
         "--teacher",
-        tiny_teacher(tmp_path / "t"),
+        tiny_dinov2(tmp_path / "t"),
     ]
     arguments += ["--no-pretrained", "--epochs", 2, "-o"]
     log = fcnkit(*arguments, tmp_path / "whole.pt").err
     assert "6 unlabelled images; left out 1 that are in val" in log
     assert (
-        log.index("with one linear layer: mIoU")
+        log.index("training the teacher")
+        < log.index("on enlarged images: mIoU")
         < log.index("looked at 17 images")
         < log.index("epoch 1")
     )
@@ -78,7 +81,9 @@ def test_the_cache_resuming_and_a_planted_val_image(data, tmp_path, monkeypatch)
 
     with monkeypatch.context() as patch:
         patch.setattr(resume, "write_tensors", stop)
-        assert "looked at 0 images" in fcnkit(*arguments, tmp_path / "parts.pt", status=130).err
+        log = fcnkit(*arguments, tmp_path / "parts.pt", status=130).err
+    assert "looked at 0 images" in log
+    assert "training the teacher" not in log
     next((tmp_path / "cache").rglob("*.npz")).write_text("damaged")
     assert "looked at 1 images" in fcnkit(*arguments, tmp_path / "parts.pt", "--resume").err
     assert (
@@ -86,19 +91,62 @@ def test_the_cache_resuming_and_a_planted_val_image(data, tmp_path, monkeypatch)
     )
 
 
-def test_a_teacher_that_sees_nothing_stops_the_run(data, tmp_path):
-    options = [
-        "--unlabelled",
-        data[1],
-        "--teacher",
-        tiny_teacher(tmp_path / "t", scale=0),
-        "--no-pretrained",
-    ]
-    assert (
-        "too weak to help"
-        in fcnkit("train", data[0], *options, "-o", tmp_path / "m.pt", status=1).err
-    )
+def blind_teacher(folder, classes):
+    """Its score layers are all zero."""
+    spec = ModelSpec(classes)
+    Checkpoint(Hybrid(Architecture(backbone="dinov2", depth=1), len(classes)), spec).save(folder)
+    return folder
+
+
+def test_a_teacher_that_cannot_help_stops_the_run(data, tmp_path, checkpoint):
+    classes = training_split(data[0]).spec.classes
+    for teacher, status, words in (
+        (blind_teacher(tmp_path / "blind.pt", classes), 1, "too weak to help"),
+        (blind_teacher(tmp_path / "other.pt", classes[::-1]), 2, "in the same order"),
+        (checkpoint, 2, "must be a dinov2 network"),
+    ):
+        options = ["--teacher", teacher, "--no-pretrained", "-o", tmp_path / "m.pt"]
+        assert words in fcnkit("train", data[0], *options, status=status).err
     assert list(tmp_path.glob("m.*")) == []
+
+
+def test_the_default_network_goes_on_from_its_own_teacher(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(dinov2, "DEPTH", 1)
+    config = Dinov2Config(
+        hidden_size=384, num_hidden_layers=1, num_attention_heads=6, image_size=518
+    )
+    Dinov2Model(config).save_pretrained(tmp_path / "weights")
+    options = ["--weights", tmp_path / "weights", "--unlabelled", data[1], "--epochs", 1]
+    log = fcnkit("train", data[0], *options, "--lr", 1e-9, "-o", tmp_path / "m.pt").err
+    (cached,) = (tmp_path / "cache/teachers").glob("*.pt")
+    student, teacher = load_model(tmp_path / "m.pt"), torch.load(cached)
+    assert "-dinov2-bilinear for 1 epochs" in log
+    assert teacher["skip.residual.weight"].abs().max() > 0.01
+    assert torch.allclose(student.skip.residual.weight, teacher["skip.residual.weight"], atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [(64, 96), (70, 150), (200, 33)])
+def test_an_image_that_is_looked_at_in_pieces_keeps_its_places(size, data, monkeypatch):
+    class Brightness(Network):
+        """Class 1 where the image is bright."""
+
+        def backbone_and_scores(self, image):
+            level = functional.avg_pool2d(image.mean(dim=1, keepdim=True), 8) * self.gain
+            return {32: functional.avg_pool2d(image, 32).repeat(1, 2, 1, 1)}, torch.cat(
+                [-level, level], 1
+            )
+
+    monkeypatch.setattr(targets, "PIECE", 64)
+    network = Brightness(Architecture())
+    network.gain = torch.nn.Parameter(torch.tensor(9.0))
+    truth = np.zeros(size, np.uint8)
+    truth[size[0] // 2 :, size[1] // 3 :] = 1
+    cache = targets.TargetCache(Checkpoint(network, ModelSpec(["a", "b"])), torch.device("cpu"))
+    entry = cache.entry(np.repeat(255 * truth[..., None], 3, axis=2))
+    assert np.mean(targets.read_labels(entry, Size(*size)) == truth) > 0.95
+    planes = targets.read_planes(entry)
+    assert planes.shape == (5, round(size[0] / 16), round(size[1] / 16))
+    assert planes[1, -1, -1] > 0 > planes[1, 0, 0]
 
 
 def test_a_videos_still_frames_are_skipped(data, tmp_path):
@@ -121,10 +169,10 @@ def test_the_teachers_features_follow_each_crop(data):
     echo, recipe = Echo(split), Recipe(preset=STUDENT)
     batches = Batches(echo, split.spec, recipe, World(torch.device("cpu")))
     for epoch in range(3):
-        ((_, labels, targets),) = batches.epoch(epoch)
-        centres = labels[:, 4::8, 4::8]
-        assert (targets[:, :-1].argmax(dim=1) == centres)[centres != 255].float().mean() > 0.96
-        assert torch.equal(targets[:, -1] == 0, centres == 255)
+        ((_, labels, planes),) = batches.epoch(epoch)
+        centres = labels[:, 8::16, 8::16]
+        assert (planes[:, :-1].argmax(dim=1) == centres)[centres != 255].float().mean() > 0.96
+        assert torch.equal(planes[:, -1] == 0, centres == 255)
 
 
 def test_the_student_follows_the_teacher_then_fine_tunes_its_head_and_resumes(
@@ -133,17 +181,16 @@ def test_the_student_follows_the_teacher_then_fine_tunes_its_head_and_resumes(
     skip_with_a_gpu()
     monkeypatch.setattr("fcnkit.train.recipe.SAFE_PASSES", 0)
     monkeypatch.setattr("fcnkit.train.recipe.SAFE_STEPS", 1)
-    monkeypatch.setattr(pseudo_labels, "_require_a_lead", lambda *_: None)
     dataset, world = (
         read_dataset(DataOptions(data[0]), ["train", "val"]),
         World(torch.device("cpu")),
     )
     start = Checkpoint(enlivened(FCN(Architecture(), 4)), dataset.spec)
-    taught = pseudo_labels.pseudo_label(
-        dataset, Distillation(data[1], tiny_teacher(tmp_path / "t")), start, world
+    taught, _ = pseudo_labels.pseudo_label(
+        dataset, Distillation(data[1], str(tiny_dinov2(tmp_path / "t"))), start, world
     )
     recipe = Recipe(epochs=4, preset=STUDENT)
-    teacher = teachers.CachedTeacher(start.model.backbone.channels, taught.probe)
+    teacher = taught.loss_for(start.model)
     whole, resumed = (
         Trainer(copy.deepcopy(start), taught, recipe, world, copy.deepcopy(teacher))
         for _ in range(2)
@@ -151,7 +198,7 @@ def test_the_student_follows_the_teacher_then_fine_tunes_its_head_and_resumes(
     losses = [whole.run_epoch(number).loss for number in range(1, 5)]
     resumed.restore(copy.deepcopy(whole.state()))
     head_only = [each.run_epoch(5).loss for each in (whole, resumed)]
-    assert losses[-1] < losses[0] - teachers.FEATURE_WEIGHT / 10  # more than the masks' whole loss
+    assert losses[-1] < losses[0] - loss.FEATURE_WEIGHT / 10  # more than the masks' whole loss
     assert head_only[0] < losses[-1] / 2  # distillation has stopped
     assert weights_hash(resumed.result) == weights_hash(whole.result)
     for stride, is_fixed in ((8, True), (16, False)):

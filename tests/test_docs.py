@@ -15,7 +15,7 @@ from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
 from tests import their_networks as theirs
 from tests.helpers import CHECKOUT, fcnkit, write_video
-from tests.test_distillation import tiny_teacher
+from tests.test_distillation import tiny_dinov2
 from tests.test_geotiff import write as write_geotiff
 from tests.test_import import from_jetson, made, save_onnx
 
@@ -37,10 +37,6 @@ def workplace(tmp_path, monkeypatch, demo_checkpoint):
     """Every file that the manual names."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fcnkit.train.run._Run._collapse", lambda *_: None)
-    monkeypatch.setattr(
-        "fcnkit.train.distillation.pseudo_labels.DEFAULT_TEACHER",
-        str(tiny_teacher(tmp_path / "teacher")),
-    )
     draw_shapes(Path("my-export"), {"train": 8, "val": 3}, Size(64, 96))
     draw_shapes(Path("more"), {"frame": 8}, Size(64, 96), seed=1)
     for name in ("photos", "frames"):
@@ -73,6 +69,8 @@ def test_the_commands_run(page, workplace, monkeypatch):
     for line in blocks(page, "sh").replace("\\\n", "").splitlines():
         program, command, *arguments = shlex.split(line, comments=True)
         shorter = SHORTER.get(command, [])["--init" in arguments :]
+        if command == "train" and "--unlabelled" in arguments and "--teacher" not in arguments:
+            shorter = [*shorter, "--teacher", tiny_dinov2(Path("teacher"))]
         assert program == "fcnkit"
         assert fcnkit(command, *arguments, *shorter).out
         if command == "suggest" and not Path("round1.pt").exists():  # in place of a person

@@ -13,6 +13,7 @@ import torchvision
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn import metrics
+from torchvision.ops import Conv2dNormActivation
 
 from fcnkit.core.confusion import Confusion
 from fcnkit.core.sizes import Size
@@ -26,7 +27,7 @@ from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import Trainer
 from fcnkit.train.recipe import Recipe
-from fcnkit.train.winograd import winograd_convolutions
+from fcnkit.train.step import fastest_arithmetic
 from tests.helpers import (
     CHECKOUT,
     fcnkit,
@@ -99,14 +100,22 @@ def test_crops_seek_out_a_rare_class(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(8, 128, 18, 15), (4, 128, 7, 9), (1, 128, 2, 2)])
-def test_winograd_gives_the_direct_convolution_and_its_gradients(shape):
+@pytest.mark.parametrize("kernel", [3, 1], ids=["winograd", "folded batch norm"])
+def test_a_faster_form_gives_the_layers_outputs_and_gradients(shape, kernel, monkeypatch):
+    monkeypatch.setattr("fcnkit.train.step.fastest_dtype", lambda _: torch.float32)
     layer, inputs = torch.nn.Conv2d(128, 40, 3, padding=1), torch.randn(shape, requires_grad=True)
+    if kernel == 1:
+        layer = Conv2dNormActivation(128, 40, 1, activation_layer=torch.nn.SiLU)
+        layer(3 * inputs + 1)
+        for parameter in layer.eval()[1].parameters():
+            parameter.data.normal_()
 
     def results():
         outputs = layer(inputs)
         return outputs, *torch.autograd.grad(outputs.sin().sum(), [inputs, *layer.parameters()])
 
-    with winograd_convolutions(layer):
+    with fastest_arithmetic(layer):
+        assert "forward" in vars(layer)
         found = results()
     for ours, direct in zip(found, results(), strict=True):
         assert (ours - direct).abs().max() < 1e-4 * direct.abs().max()

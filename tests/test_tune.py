@@ -1,7 +1,5 @@
-import copy
-import itertools
+import math
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +7,7 @@ import torch
 from PIL import Image
 
 from fcnkit import Segmenter
+from fcnkit.core.errors import CheckFailedError
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
@@ -17,27 +16,37 @@ from fcnkit.data.unlabelled import Unlabelled
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8.quantise import Int8Plan
 from fcnkit.importers.module import ModuleSource
-from fcnkit.measure.accuracy import Scores
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint
-from fcnkit.models.engine import TorchEngine
+from fcnkit.models.hybrid import Hybrid
 from fcnkit.train.batches import Batches
-from fcnkit.train.distillation import recovery
-from fcnkit.train.distillation.teachers import UnprunedTeacher
 from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
-from fcnkit.train.prune import prune
 from fcnkit.train.recipe import Recipe
-from fcnkit.workflows.tune import search, trials, validation
-from fcnkit.workflows.tune.trials import Budget
-from tests.helpers import fcnkit, heavy, lively_checkpoint, training_split
+from fcnkit.workflows.tune import candidates, retraining, search, trials, validation
+from fcnkit.workflows.tune.budgets import AccuracyBudget
+from tests.helpers import fcnkit, lively_checkpoint, training_split
 
 
 @pytest.fixture
-def small_crops(monkeypatch):
-    monkeypatch.setattr(recovery, "BATCH_SIZE", 4)
-    monkeypatch.setattr(recovery, "LARGEST_CROP", Size(64, 96))
-    monkeypatch.setattr(search, "PRUNING_BATCHES", 8)
+def no_training(monkeypatch):
+    for stage in ("refitted", "student"):
+        monkeypatch.setattr(retraining.Retraining, stage, lambda *_: None)
+
+
+@pytest.fixture
+def scripted_clock(monkeypatch):
+    """A millisecond for each 32x32 pixels that go through the network, and half that in INT8."""
+
+    def milliseconds(self, rivals, rounds):
+        return {
+            name: math.prod(segment._fitter.run_size(self.frame_size).padded())
+            / (2048 if segment.spec.precision == "int8" else 1024)
+            for name, segment in rivals.items()
+        }
+
+    monkeypatch.setattr(trials.Evaluator, "milliseconds", milliseconds)
+    monkeypatch.setattr(validation, "MAX_IMAGES", 8)
 
 
 @pytest.fixture
@@ -64,116 +73,106 @@ def test_the_drop_and_its_interval():
 
 
 def test_a_budget_holds_each_class_too():
-    before, budget = overlaps((0.5, 0.5, 0.04)), Budget(max_drop=1, max_class_drop=5)
+    before, budget = overlaps((0.5, 0.5, 0.04)), AccuracyBudget(max_drop=1, max_class_drop=5)
     verdicts = [
-        budget.allows(Drop.between(before, overlaps(after)))
+        budget.tolerates(Drop.between(before, overlaps(after)))
         for after in ((0.5, 0.48, 0.04), (0.47, 0.47, 0.04), (0.6, 0.4, 0.04), (0.54, 0.5, 0))
     ]
     assert verdicts == [True, False, False, False]
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "mobilenetv3", heavy("vgg16")])
-def test_a_pruned_network_is_smaller_and_its_checkpoint_opens(backbone, tmp_path):
-    checkpoint, inputs = (
-        lively_checkpoint(Architecture(backbone=backbone)),
-        torch.randn(2, 3, 64, 64),
-    )
-    before = sum(each.numel() for each in checkpoint.model.parameters())
-    prune(checkpoint.model, 0.75, [inputs])
+def test_a_released_pruned_checkpoint_opens(tmp_path):
+    checkpoint = lively_checkpoint(Architecture(pruned=True))
+    block, inputs = checkpoint.model.backbone.layer2[1], torch.randn(2, 3, 64, 64)
+    block.conv1 = torch.nn.Conv2d(128, 96, 3, padding=1, bias=False)
+    block.conv2 = torch.nn.Conv2d(96, 128, 3, padding=1, bias=False)
+    block.bn1 = torch.nn.BatchNorm2d(96).eval()
     checkpoint.save(tmp_path / "pruned.pt")
     loaded = Checkpoint.load(tmp_path / "pruned.pt").model
-    assert (
-        sum(each.numel() for each in loaded.parameters())
-        < (0.9 if "mobile" in backbone else 0.8) * before
-    )
     assert torch.equal(loaded(inputs), checkpoint.model(inputs))
 
 
-def test_pruning_a_redundant_channel_changes_nothing():
-    model, inputs = lively_checkpoint(Architecture()).model, torch.randn(8, 3, 128, 128)
-    for block in (each for each in model.modules() if hasattr(each, "conv2")):
-        for tensor in (block.conv1.weight, *block.bn1.state_dict().values()):
-            if tensor.ndim:
-                tensor.data[1::2] = tensor.data[::2]
-    expected = model(inputs)
-    prune(model, 0.5, [inputs])
-    assert (model(inputs) - expected).abs().max() < 0.02 * expected.abs().max()
-
-
-def test_distilling_brings_the_student_nearer(source, small_crops, monkeypatch):
-    teacher, split = Checkpoint.load(source[0]), training_split(source[1])
-    torch.manual_seed(0)
-    crops = recovery.BlendedCrops(TrainingSet(split), teacher.spec, torch.device("cpu"))
-    student, (unseen, _) = copy.deepcopy(teacher.model), next(crops)
-    prune(student, 0.25, [next(crops)[0] for _ in range(4)])
-    mismatch = UnprunedTeacher(teacher.model)
-    before = mismatch(unseen, None, *student.backbone_and_scores(unseen))
-    monkeypatch.setattr(recovery, "monotonic", itertools.count().__next__)  # a step is a second
-    recovery.distil(student, teacher.model, crops, seconds=60)
-    assert mismatch(unseen, None, *student.backbone_and_scores(unseen)) < 0.8 * before
-
-
-def test_distilling_learns_from_the_masks_what_the_teacher_misses(source, small_crops, monkeypatch):
-    teacher, split = Checkpoint.load(source[0]), training_split(source[1])
-    torch.manual_seed(0)
-    crops = recovery.BlendedCrops(TrainingSet(split), teacher.spec, torch.device("cpu"))
-    teacher.model.score[-1].bias.data[1] -= 4
-    student = copy.deepcopy(teacher.model)
-    monkeypatch.setattr(recovery, "monotonic", itertools.count().__next__)
-    recovery.distil(student, teacher.model, crops, seconds=30)
-    before, after = (
-        Scores.over(
-            Segmenter(TorchEngine(each, teacher.spec)), split.part(slice(24))
-        ).confusion.iou[1]
-        for each in (teacher.model, student)
-    )
-    assert after > before + 0.02
-
-
-def test_tune_writes_a_model_that_keeps_its_word(source, small_crops, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "PRUNING_STAGES", 1)
-    void_crops = []
-
-    def distil_briefly(student, teacher, crops, _):
-        recovery.distil(student, teacher, crops, 2)
-        void_crops.extend(bool((mask == 255).all()) for _ in range(25) for mask in next(crops)[1])
-
-    monkeypatch.setattr(search, "distil", distil_briefly)
-    monkeypatch.setattr(recovery, "FAINT_BLEND", 1)  # so that only unlabelled crops are void
-    # Latency decides nothing here: each trial that fits replaces the last.
-    monkeypatch.setattr(search, "WORTHWHILE", np.inf)
-    draw_shapes(tmp_path / "more", {"frame": 30}, Size(128, 192), seed=7)
-    options = ["--max-drop", 10, "--engine", "cpu", "--unlabelled", tmp_path / "more/JPEGImages"]
-    done = fcnkit("tune", *source, *options, "--json")
-    assert "unlabelled images" in done.err
-    assert any(void_crops)
-    report = done.json
+@pytest.mark.usefixtures("no_training", "scripted_clock")
+def test_max_drop_gives_the_fastest_model_that_keeps_its_word(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "MAX_IMAGES", 500)
+    report = fcnkit("tune", *source, "--max-drop", 10, "--engine", "cpu", "--json").json
     model, weights, plot = (tmp_path / f"fcn8s.tuned.{end}" for end in ("onnx", "pt", "png"))
-    chosen = report["chosen"]
-    assert (chosen["settings"]["precision"], chosen["settings"]["pruned"]) == ("int8", 0.25)
+    chosen, tried = report["chosen"], report["trials"]
+    assert chosen["settings"]["precision"] == "int8"
+    assert chosen["milliseconds"] == min(each["milliseconds"] for each in tried if each["fits"])
+    assert chosen["milliseconds"] > min(each["milliseconds"] for each in tried)
     assert fcnkit("eval", model, source[1], "--json").json["miou"] == pytest.approx(chosen["miou"])
-    assert report["trials"][0]["miou"] - chosen["miou"] <= 0.1
+    assert tried[0]["miou"] - chosen["miou"] <= 0.1
     assert fcnkit("verify", model, "--reference", weights, "--json").json["passed"]
     assert Image.open(plot).width > 500
 
 
-def test_tune_picks_the_fastest_model_that_fits(source, monkeypatch):
-    """The clock is scripted, so that the fastest fit is neither the last nor the smallest tried."""
-    evaluate, milliseconds = trials.Evaluator.evaluate, iter([10, 9, 4, 6, 1])
+@pytest.mark.usefixtures("scripted_clock")
+def test_max_ms_gives_the_best_model_for_those_frames_from_an_onnx(demo_checkpoint, tmp_path):
+    arguments = [demo_checkpoint.with_suffix(".onnx"), demo_checkpoint.parent / "shapes"]
+    arguments += ["-o", tmp_path / "m.onnx", "--input-size", "540x960", "--max-ms", 8, "--json"]
+    done = fcnkit("tune", *arguments)
+    chosen, tried = done.json["chosen"], done.json["trials"]
+    assert "same kind of view" in done.err
+    assert chosen["miou"] == max(each["miou"] for each in tried if each["milliseconds"] <= 7.6)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["m.onnx", "m.png"]
+    with Segmenter(tmp_path / "m.onnx") as segment:
+        stored = segment.spec.engine, segment.spec.precision, segment.spec.max_side
+        assert stored == tuple(map(chosen["settings"].get, ("engine", "precision", "max_side")))
+        assert segment(np.zeros((540, 960, 3), np.uint8)).mask.shape == (540, 960)
 
-    def timed(self, engine, settings):
-        trial = evaluate(self, engine, settings)
-        time = next(milliseconds, 8)
-        self.trials[-1] = replace(trial, milliseconds=time, fits=time != 1)
-        return self.trials[-1]
 
-    monkeypatch.setattr(trials.Evaluator, "evaluate", timed)
-    monkeypatch.setattr(search, "PRUNING_STAGES", 0)
-    report = fcnkit("tune", *source, "--engine", "cpu", "--json").json
-    assert [each["milliseconds"] for each in report["trials"][:5]] == [10, 9, 4, 6, 1]
-    assert report["chosen"] == report["trials"][2]
-    spec = Segmenter(report["files"][0], "cpu").spec
-    assert (spec.precision, spec.max_side) == ("int8", report["chosen"]["settings"]["max_side"])
+@pytest.mark.usefixtures("no_training", "scripted_clock")
+def test_when_nothing_fits_it_says_how_near_it_came(source, tmp_path):
+    done = fcnkit("tune", *source, "--max-ms", 0.5, "--engine", "cpu", status=1)
+    assert "int8, max side 64, at 2 ms" in done.err
+    assert list(tmp_path.glob("*.tuned.*")) == []
+    both = fcnkit("tune", *source, "--max-ms", 5, "--max-drop", 1, status=2)
+    assert "one kind of budget" in both.err
+
+
+@pytest.mark.usefixtures("no_training", "scripted_clock")
+def test_a_model_that_fails_the_gate_is_not_chosen(source, monkeypatch):
+    def check(model, *_):
+        if model.spec.precision == "int8":
+            raise CheckFailedError("it differs")
+
+    monkeypatch.setattr(candidates, "check", check)
+    monkeypatch.setattr(candidates, "INT8_STEPS", 1)
+    done = fcnkit("tune", *source, "--max-ms", 13, "--engine", "cpu", "--json")
+    assert "left out: it differs" in done.err
+    assert done.json["chosen"]["settings"]["precision"] == "fp32"
+
+
+@pytest.mark.usefixtures("scripted_clock")
+def test_it_trains_again_at_the_size_that_the_budget_allows(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("fcnkit.train.recipe.MAX_EPOCHS", 1)
+    monkeypatch.setattr(retraining.Retraining, "student", lambda *_: None)
+    monkeypatch.setattr("fcnkit.workflows.tune.run.MIN_IMAGES", math.inf)
+    report = fcnkit("tune", *source, "--max-ms", 7, "--engine", "cpu", "--json").json
+    trained = [each for each in report["trials"] if "trained at" in each["settings"]["network"]]
+    assert any(each["fits"] for each in trained)
+    assert fcnkit("verify", report["files"][0], "--reference", report["files"][1]).out
+
+
+def test_a_transformer_may_lose_blocks_and_teaches_a_small_student(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr("fcnkit.train.recipe.MAX_EPOCHS", 1)
+    splits = read_dataset(DataOptions(shapes), ["train", "val"]).splits
+    network = Hybrid(Architecture(backbone="dinov2"), 4)
+    original = Checkpoint(network, splits["train"].spec)
+    draw_shapes(tmp_path / "more", {"frame": 3}, Size(70, 90), seed=7)
+    others = Unlabelled(sorted((tmp_path / "more/JPEGImages").iterdir()), [Size(70, 90)] * 3)
+    trainer = retraining.Retraining(
+        original, splits["train"], others, splits["val"], torch.device("cpu")
+    )
+    monkeypatch.setattr(trainer, "_screened", lambda each, *_: each.depth == 6)
+    shallower = trainer.refitted(lambda cost: round(50 / cost**0.5), math.inf)
+    shallower.save(tmp_path / "shallower.pt")
+    assert len(Checkpoint.load(tmp_path / "shallower.pt").model.backbone.blocks) == 6
+    assert 50 < shallower.spec.max_side < 90
+    monkeypatch.setattr("fcnkit.models.fcn.FCN.load_pretrained", lambda *_, **__: None)
+    student = trainer.student(lambda cost: 64, math.inf)
+    assert (student.model.architecture.backbone, student.spec.max_side) == ("mobilenetv3", 64)
 
 
 def test_with_nothing_faster_it_writes_the_plain_export(source, tmp_path):
@@ -190,20 +189,16 @@ def test_running_out_of_memory_keeps_the_best_so_far(source, tmp_path, monkeypat
     def fail(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(search.Search, "_explore", fail)
+    monkeypatch.setattr(search.Search, "explore", fail)
     assert "stopped early (CUDA out of memory)" in fcnkit("tune", *source).err
     assert (tmp_path / "fcn8s.tuned.onnx").exists()
 
 
-def test_small_images_are_distilled_in_small_crops_and_unlabelled_ones_in_their_share(
-    shapes, tmp_path
-):
+def test_unlabelled_images_have_their_share_of_an_epoch(shapes, tmp_path):
     dataset = read_dataset(DataOptions(shapes), ["train", "val"])
     draw_shapes(tmp_path / "more", {"frame": 60}, Size(70, 90), seed=7)
     paths = sorted((tmp_path / "more/JPEGImages").iterdir())
     examples = TrainingSet(dataset.splits["train"], Unlabelled(paths, [Size(70, 90)] * 60))
-    inputs, _ = next(recovery.BlendedCrops(examples, dataset.spec, torch.device("cpu")))
-    assert inputs.shape[2:] == (96, 96)
     batches = Batches(examples, dataset.spec, Recipe(batch_size=1), World(torch.device("cpu")))
     void = [bool((batch.labels == 255).all()) for batch in batches.epoch(1)]
     assert np.mean(void) == pytest.approx(2 / 3, abs=0.02)

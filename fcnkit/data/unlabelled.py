@@ -43,6 +43,11 @@ class Unlabelled:
     left_out: Counter[str] = field(default_factory=Counter)  # by reason
     shrunk: int = 0
 
+    def part(self, count: int) -> "Unlabelled":
+        """Up to so many, spread evenly."""
+        places = np.linspace(0, len(self.paths) - 1, np.clip(count, 0, len(self.paths))).astype(int)
+        return Unlabelled([self.paths[n] for n in places], [self.sizes[n] for n in places])
+
     def __str__(self) -> str:
         shrunk = f", {self.shrunk} shrunk to the labelled ones' size" if self.shrunk else ""
         reasons = "".join(f"; left out {count} {why}" for why, count in self.left_out.items())

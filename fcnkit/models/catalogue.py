@@ -6,7 +6,6 @@ from typing import NamedTuple
 from fcnkit.core.errors import InputError, check_choice
 from fcnkit.models.backbones import BACKBONES
 from fcnkit.models.fcn import FCN
-from fcnkit.models.fused import FusedFCN
 from fcnkit.models.hybrid import Hybrid
 from fcnkit.models.network import STRIDES, UPSAMPLINGS, Architecture, TrainableNetwork
 from fcnkit.models.timm_backbone import PREFIX
@@ -15,16 +14,13 @@ from fcnkit.models.timm_backbone import PREFIX
 class Family(NamedTuple):
     build: Callable[[Architecture, int], TrainableNetwork]
     finest_stride: int
-
-
-def _convolutional(architecture: Architecture, class_count: int) -> FCN:
-    return (FusedFCN if architecture.fused else FCN)(architecture, class_count)
+    lesser_depths: tuple[int, ...] = ()  # that `tune` tries
 
 
 ANY_TIMM = f"{PREFIX}NAME"
 NETWORKS = {
-    "dinov2": Family(Hybrid, 2),
-    **dict.fromkeys([*BACKBONES, ANY_TIMM], Family(_convolutional, 8)),
+    "dinov2": Family(Hybrid, 2, (9, 6, 4, 2)),
+    **dict.fromkeys([*BACKBONES, ANY_TIMM], Family(FCN, 8)),
 }
 
 # For tests and races: every head on the main backbones, and fcn8s on the rest.
@@ -48,6 +44,8 @@ def family_of(architecture: Architecture) -> Family:
     family = NETWORKS[key]
     if STRIDES.get(model, 32) < family.finest_stride:
         raise InputError(f"{name} has no {model}; use fcn{family.finest_stride}s, or dinov2")
+    if architecture.depth and not family.lesser_depths:
+        raise InputError(f"{name} has the depth {architecture.depth}; only dinov2 has a depth")
     return family
 
 

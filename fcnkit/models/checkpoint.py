@@ -58,10 +58,10 @@ class Checkpoint:
         return cls(model.eval(), spec)
 
     def save(self, path: PathLike) -> None:
-        tensors = self.model.state_dict()
+        tensors, architecture = self.model.state_dict(), asdict(self.model.architecture).items()
         stored = {
             "format": CHECKPOINT_FORMAT,
-            "architecture": asdict(self.model.architecture),
+            "architecture": {name: value for name, value in architecture if value is not None},
             "spec": self.spec.to_dict(),
             "state_dict": {name: tensor.cpu().contiguous() for name, tensor in tensors.items()},
         }

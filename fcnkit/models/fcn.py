@@ -16,15 +16,11 @@ FINE_TUNING_RATE = 1 / 30  # of the learning rate, for layers that start out use
 
 
 class FCN(TrainableNetwork):
-    def __init__(
-        self, architecture: Architecture, class_count: int, *, score_skips: bool = True
-    ) -> None:
+    def __init__(self, architecture: Architecture, class_count: int) -> None:
         super().__init__(architecture)
-        strides = (16, 8) if score_skips else ()
-        self.skip_strides = [stride for stride in strides if stride >= architecture.stride]
+        self.skip_strides = [stride for stride in (16, 8) if stride >= architecture.stride]
         name = architecture.backbone
         self.backbone = BACKBONES[name].build() if name in BACKBONES else TimmBackbone(name)
-        self.can_be_pruned = name in BACKBONES  # a checkpoint can narrow only plain layers
         channels, hidden = self.backbone.channels, self.backbone.hidden_width
         learned = architecture.upsample == "learned"
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from fcnkit.core.errors import ModelError
 from fcnkit.models import dinov2
-from fcnkit.models.backbones import Features, MobileNetV3
+from fcnkit.models.backbones import BACKBONES, Features, MobileNetV3
 from fcnkit.models.fcn import (
     FINE_TUNING_RATE,
     enlarged,
@@ -45,7 +45,6 @@ class Hybrid(TrainableNetwork):
     """`skip` is absent from fcn32s, and `fine_skip` is there only below stride 8."""
 
     tiling = (TILE, MARGIN)
-    can_be_pruned = False
 
     def __init__(
         self,
@@ -79,19 +78,37 @@ class Hybrid(TrainableNetwork):
         scores, hidden = self.skip(scores, features[32], detail[8])
         return self.fine_skip(scores, hidden, detail) if self.fine_skip else scores
 
+    @classmethod
+    def of_any_size(
+        cls, architecture: Architecture, class_count: int, weights: Path | str | None
+    ) -> "Hybrid":
+        """With the weights of any DINOv2 but the giant, from a path or by its name on the hub."""
+        tokens, stem = _weight_files(weights, needs_stem=True)
+        try:
+            dimensions = dinov2.Dimensions.of(read_tensors(tokens))
+        except (KeyError, TypeError) as error:
+            raise ModelError(
+                f"{weights} lacks the tensor {error}; give a small, base or large DINOv2"
+            ) from error
+        network = cls(architecture, class_count, dimensions)
+        network._load(tokens, stem)
+        return network
+
     def load_pretrained(self, file: Path | None, *, as_student: bool) -> None:
         """`file` may be a folder that holds MobileNetV3's weights too."""
-        tokens, stem = _weight_files(file) if file else (download(dinov2.HUB_WEIGHTS), None)
+        self._load(*_weight_files(file, needs_stem=bool(self.stem)))
+
+    def _load(self, tokens: Path, stem: Path | None) -> None:
         remedy = f"use model.safetensors of {dinov2.HUB_WEIGHTS}"
         try:
             tensors = self.backbone.renamed(read_tensors(tokens))
         except (KeyError, RuntimeError) as error:
             raise ModelError(f"{tokens} does not fit the network ({error!r}); {remedy}") from error
         load_weights(self.backbone, tensors, tokens, remedy)
-        if self.stem and file and not stem:
+        if self.stem and not stem:
             self._has_pretrained_stem = False
             log.warning(
-                "--weights holds no MobileNetV3, so the skip's layers start from scratch and "
+                "the weights hold no MobileNetV3, so the skip's layers start from scratch and "
                 "outlines will be rougher; give a folder with both networks' files"
             )
         elif self.stem:
@@ -103,6 +120,9 @@ class Hybrid(TrainableNetwork):
     def take_over(self, earlier: "Hybrid", labels: Mapping[int, int]) -> None:
         new, old = (torch.tensor(list(ids), dtype=torch.long) for ids in (labels, labels.values()))
         theirs = earlier.state_dict()
+        if earlier.architecture.depth != self.architecture.depth:  # these read other tokens
+            stale = ("score.", "skip.from_tokens.")
+            theirs = {name: each for name, each in theirs.items() if not name.startswith(stale)}
         for name, ours in self.state_dict().items():
             layer = name.split(".")[-2]
             if name not in theirs or layer == "upsample":
@@ -216,8 +236,11 @@ def _body(width: int, dilations: tuple[int, ...]) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def _weight_files(path: Path) -> tuple[Path, Path | None]:
-    """DINOv2's file, and MobileNetV3's if there is one."""
+def _weight_files(path: Path | str | None, *, needs_stem: bool) -> tuple[Path, Path | None]:
+    """DINOv2's file, and MobileNetV3's if there is one. A string is a name on the hub."""
+    if not isinstance(path, Path):
+        tokens_file = download(path or dinov2.HUB_WEIGHTS)
+        return tokens_file, download(BACKBONES["mobilenetv3"].hub_weights) if needs_stem else None
     if not path.is_dir():
         return path, None
     files = sorted(each for each in path.rglob("*") if each.suffix in (".safetensors", ".pth"))

@@ -30,7 +30,6 @@ class Architecture:
     upsample_bias: bool = False  # on a learned last upsampling, as the d2l tutorial has it
     pruned: bool = False  # layers are then as wide as the checkpoint's tensors say
     depth: int | None = None  # of a transformer that has lost its last blocks
-    fused: bool = False  # the skips fuse features, not scores
 
     def __post_init__(self) -> None:
         if self.model not in (TORCHVISION_MODEL, *PAPER_MODELS):
@@ -53,7 +52,6 @@ class Network(nn.Module):
     """Normalised NCHW images, sides a multiple of 32, to class scores of the same size."""
 
     upsample: nn.Module
-    can_be_pruned = True
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -61,7 +59,7 @@ class Network(nn.Module):
 
     @property
     def score_layers(self) -> list[nn.Conv2d]:
-        """Those whose outputs pruning must leave whole."""
+        """Those that have an output for each class, even in a pruned network."""
         raise NotImplementedError
 
     def backbone_and_scores(self, image: Tensor) -> tuple[Features, Tensor]:

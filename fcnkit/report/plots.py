@@ -22,10 +22,15 @@ def figures() -> Any:
     return require("matplotlib.figure", extra="train", purpose="Plotting")
 
 
-def plot_trade_off(points: Sequence[Point], least_miou: float, path: Path) -> None:
+def plot_trade_off(
+    points: Sequence[Point], least_miou: float | None, most_ms: float | None, path: Path
+) -> None:
     figure = figures().Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.subplots()
-    axes.axhline(100 * least_miou, color="grey", linestyle="--", label="the least mIoU allowed")
+    if least_miou is not None:
+        axes.axhline(100 * least_miou, color="grey", linestyle="--", label="the least mIoU allowed")
+    if most_ms is not None:
+        axes.axvline(most_ms, color="grey", linestyle="--", label="the most time allowed")
     for kind, style in _STYLES.items():
         places = [(each.milliseconds, 100 * each.miou) for each in points if each.kind == kind]
         if places:
@@ -34,7 +39,7 @@ def plot_trade_off(points: Sequence[Point], least_miou: float, path: Path) -> No
         place = (point.milliseconds, 100 * point.miou)
         axes.annotate(point.label, place, (6, 3), textcoords="offset points", fontsize=8)
     axes.set(xlabel="latency (ms an image)", ylabel="mIoU (%)")
-    axes.set_xlim(0, 1.15 * max(point.milliseconds for point in points))
+    axes.set_xlim(0, 1.15 * max(most_ms or 0, *(point.milliseconds for point in points)))
     axes.legend()
     with atomic_write(path, "plot") as file:
         figure.savefig(file, format="png", dpi=110)

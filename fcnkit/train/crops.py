@@ -21,7 +21,7 @@ from fcnkit.train.recipe import Recipe
 
 SEEKING = 0.5  # the share of crops that are placed on a class, the rarer the likelier
 MAX_CROPS_A_VISIT = 8
-TARGET_STRIDE = 8
+TARGET_STRIDE = 16
 
 
 class Batch(NamedTuple):

@@ -50,8 +50,12 @@ class TrainingSet:
 
     @property
     def names(self) -> list[str]:
-        """By which a resumed run knows its data."""
         return [pair.name for pair in self.labelled.pairs]
+
+    @property
+    def fingerprint(self) -> str:
+        """By which a resumed run knows its data."""
+        return repr((self.names, self.labelled.class_pixels.tolist()))
 
     @property
     def sizes(self) -> Sequence[Size]:

@@ -106,6 +106,15 @@ class Trainer:
             f"{recipe.optimizer} at {recipe.rate:g}, seed {recipe.seed}"
         )
 
+    def run(self, deadline: float = math.inf) -> TrainableNetwork:
+        """With no log and no resuming. No epoch starts after the deadline, but for the first."""
+        self.fit_linear_scores()
+        for number in range(1, self.epochs + 1):
+            self.run_epoch(number)
+            if time.monotonic() > deadline:
+                break
+        return self.result
+
     def fit_linear_scores(self) -> None:
         """Before the first epoch. Only a network with a frozen backbone has them."""
         if self._frozen and (layer := self._model.linear_scores):

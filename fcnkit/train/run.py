@@ -22,12 +22,11 @@ from fcnkit.data.options import DataOptions
 from fcnkit.data.split import Split
 from fcnkit.data.warnings import class_widths, dataset_warnings, suggested_max_side
 from fcnkit.measure.accuracy import Accuracy, Scores
-from fcnkit.models import Checkpoint
+from fcnkit.models import Checkpoint, dinov2
 from fcnkit.models.engine import TorchEngine
 from fcnkit.report.page import write_report
 from fcnkit.runtime.segmenter import Segmenter
 from fcnkit.train.distillation.pseudo_labels import STUDENT, Distillation, pseudo_label
-from fcnkit.train.distillation.teachers import CachedTeacher
 from fcnkit.train.distributed import World, join_world
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import DivergedError, Epoch, Trainer
@@ -69,15 +68,11 @@ def train(
     if scale is not None:
         check_choice("--scale", scale, SCALES)
     if distillation and recipe.is_classic:
-        raise InputError("--unlabelled needs the default optimizer; drop --optimizer sgd")
+        raise InputError("a teacher needs the default optimizer; drop --optimizer sgd")
+    if distillation and not recipe.pretrained:  # the teacher is pretrained all the same
+        distillation = replace(distillation, teacher=distillation.teacher or dinov2.HUB_WEIGHTS)
     earlier = start.earlier(recipe.pretrained)
-    fine_tunes = bool(distillation) or not recipe.freezes_early_layers
-    architecture = start.architecture(earlier, fine_tunes=fine_tunes)
-    if distillation and architecture.backbone == "dinov2":
-        raise InputError(
-            "--unlabelled lets DINOv2 teach a convolutional network, and this one is DINOv2 "
-            "itself; drop --unlabelled, or give --backbone mobilenetv3 or resnet18"
-        )
+    architecture = start.architecture(earlier, fine_tunes=not recipe.freezes_early_layers)
     scale = scale or (earlier.spec.scale if earlier else None)
     output = output or Path(f"{architecture.model}.pt")
     check_output(output, (".pt", ".pth"), *filter(None, (start.weights, start.init)))
@@ -157,13 +152,11 @@ class _Run:
         self._training, self._validation = dataset.splits["train"], dataset.splits["val"]
         examples, teacher, self._remark = TrainingSet(self._training), None, ""
         if distillation:
-            examples = pseudo_label(dataset, distillation, checkpoint, world)
-            teacher = CachedTeacher(checkpoint.trainable.backbone.channels, examples.probe)
-            recipe, self._remark = replace(recipe, preset=STUDENT), examples.summary
+            examples, self._remark = pseudo_label(dataset, distillation, checkpoint, world)
+            teacher = examples.loss_for(checkpoint.trainable)
+            recipe = replace(recipe, preset=STUDENT)
         self._trainer = Trainer(checkpoint, examples, recipe, world, teacher)
-        digest = hashlib.sha256(
-            repr((examples.names, self._training.class_pixels.tolist(), self._spec)).encode()
-        )
+        digest = hashlib.sha256(repr((examples.fingerprint, self._spec)).encode())
         settings = {
             **asdict(checkpoint.model.architecture),
             "unlabelled": bool(distillation),  # the fingerprint says which

@@ -59,16 +59,14 @@ class Start:
         return architecture
 
     def for_thin_classes(self, architecture: Architecture, widths: Sequence[float]) -> Architecture:
-        """A finer stride, if the network has one and a quarter of the classes are that thin."""
-        if self.init or "model" in self.choices or not widths:
+        if self.init or "model" in self.choices:
             return architecture
-        width = max(
-            np.quantile(widths, 0.25, method="lower"), family_of(architecture).finest_stride
-        )
-        model = next(name for name, stride in STRIDES.items() if stride <= min(width, 8))
-        if model != architecture.model:
-            log.info("the classes are thin, so the model is %s; --model fcn8s runs faster", model)
-        return replace(architecture, model=model)
+        finer = for_thin_classes(architecture, widths)
+        if finer != architecture:
+            log.info(
+                "the classes are thin, so the model is %s; --model fcn8s runs faster", finer.model
+            )
+        return finer
 
     def checkpoint(
         self,
@@ -99,3 +97,12 @@ class Start:
 
     def _may_be_dinov2(self) -> bool:
         return not self.weights or self.weights.is_dir() or holds_dinov2(read_tensors(self.weights))
+
+
+def for_thin_classes(architecture: Architecture, widths: Sequence[float]) -> Architecture:
+    """A finer stride, if the network has one and a quarter of the classes are that thin."""
+    if not widths:
+        return architecture
+    width = max(np.quantile(widths, 0.25, method="lower"), family_of(architecture).finest_stride)
+    model = next(name for name, stride in STRIDES.items() if stride <= min(width, 8))
+    return replace(architecture, model=model)

@@ -1,14 +1,16 @@
 """One optimiser step, in the fastest arithmetic that the processor has."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fcnkit.train.folded_batch_norm import folded_forwards
 from fcnkit.train.objective import Objective
-from fcnkit.train.winograd import winograd_convolutions
+from fcnkit.train.winograd import winograd_forwards
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -20,12 +22,21 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if features.get("avx512_bf16") else torch.float32
 
 
-def fastest_arithmetic(model: nn.Module) -> AbstractContextManager[Any]:
+@contextmanager
+def fastest_arithmetic(model: nn.Module) -> Iterator[None]:
+    """Within the block, the model's layers take their fastest forms."""
     device = next(model.parameters()).device
-    dtype = fastest_dtype(device)
+    dtype, forwards = fastest_dtype(device), dict(folded_forwards(model))
     if dtype == torch.float32 and device.type == "cpu":
-        return winograd_convolutions(model)
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+        forwards.update(winograd_forwards(model))
+    for layer, forward in forwards.items():
+        vars(layer)["forward"] = forward
+    try:
+        with torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext():
+            yield
+    finally:
+        for layer in forwards:
+            del vars(layer)["forward"]
 
 
 class Step:

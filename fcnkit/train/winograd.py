@@ -9,8 +9,7 @@ Each of the three transforms is one matrix product here, so autograd gives both 
 saving. Results differ from the direct form's by about 1e-5 of their size.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -86,21 +85,11 @@ def _convolve(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
     return (outputs if layer.bias is None else outputs + layer.bias).permute(0, 3, 1, 2)
 
 
-@contextmanager
-def winograd_convolutions(model: nn.Module) -> Iterator[None]:
-    """Within the block, the model's wide 3x3 convolutions take the faster form."""
+def winograd_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
+    """Each wide 3x3 convolution, and its faster `forward`."""
     plain = ((3, 3), (1, 1), (1, 1), (1, 1), 1)
-    layers = [
-        layer
-        for layer in model.modules()
-        if isinstance(layer, nn.Conv2d)
-        and (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups) == plain
-        and max(layer.in_channels, layer.out_channels) >= MIN_CHANNELS
-    ]
-    for layer in layers:
-        vars(layer)["forward"] = partial(_convolve, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            form = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups
+            if form == plain and max(layer.in_channels, layer.out_channels) >= MIN_CHANNELS:
+                yield layer, partial(_convolve, layer)

@@ -6,7 +6,6 @@ from typer import Option
 from fcnkit.cli import options
 from fcnkit.cli.data_options import takes_data
 from fcnkit.cli.printing import command_line
-from fcnkit.core.errors import InputError
 from fcnkit.data.options import DataOptions
 from fcnkit.report.tables import table
 
@@ -59,7 +58,11 @@ def command(
     resume: Annotated[bool, Option("--resume", help="Go on from the last epoch.")] = False,
     unlabelled: options.Unlabelled = None,
     teacher: Annotated[
-        str | None, Option(help="A DINOv2 name on the hub, or folder.  [default: the small one]")
+        str | None,
+        Option(
+            help="A trained dinov2 .pt to learn from; or a DINOv2's name on the hub, or folder, "
+            "to train one on.  [default with --unlabelled: the small one]"
+        ),
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For weights, order and crops.")] = 0,
 ) -> None:
@@ -86,9 +89,7 @@ def command(
         pretrained=pretrained,
         seed=seed,
     )
-    if teacher and not unlabelled:
-        raise InputError("--teacher labels the images of --unlabelled; add that, or drop it")
-    distillation = Distillation(unlabelled, teacher) if unlabelled else None
+    distillation = Distillation(unlabelled, teacher) if unlabelled or teacher else None
     start = Start(choices=stated, weights=weights, init=init)
     done = train(
         data,

@@ -1,10 +1,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from fcnkit.cli import options
 from fcnkit.cli.data_options import takes_data
+from fcnkit.cli.import_options import Stated, takes_import
 from fcnkit.cli.printing import print_json
 from fcnkit.data.options import DataOptions
 from fcnkit.report.tables import table
@@ -12,46 +13,64 @@ from fcnkit.report.tables import table
 if TYPE_CHECKING:
     from fcnkit.workflows.tune.run import Tuned
 
-CLASS_DROP_FACTOR = 10  # one class's IoU swings far more than the mean of them all
 
-
+@takes_import
 @takes_data
 def command(
-    checkpoint: options.Checkpoint,
+    checkpoint: Annotated[
+        Path, Argument(metavar="CHECKPOINT", help="Anything that `export` takes, or its .onnx.")
+    ],
     data: DataOptions,
     output: Annotated[Path | None, Option("--output", "-o", help="[default: X.tuned.onnx]")] = None,
-    max_drop: Annotated[float, Option(min=0, help="Points of mIoU that may be lost.")] = 0.5,
+    max_ms: Annotated[
+        float | None, Option(help="Find the most accurate model that takes at most this long.")
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        Option(min=0, help="Or the fastest that loses at most so many points.  [default: 0.5]"),
+    ] = None,
     max_class_drop: Annotated[
         float | None, Option(min=0, help="Points that any one class may lose.  [default: 10x that]")
     ] = None,
-    minutes: Annotated[float, Option(min=0, help="The time to spend; pruning needs most.")] = 10,
+    input_size: Annotated[
+        str | None, Option(help="HEIGHTxWIDTH of the frames to time.  [default: as in val]")
+    ] = None,
+    scale: options.Scale = None,
+    minutes: Annotated[float, Option(min=0, help="The time to spend; training needs most.")] = 10,
     unlabelled: options.Unlabelled = None,
-    engine: options.Engine = "auto",
+    engine: Annotated[str, Option(help="auto tries each engine that runs here.")] = "auto",
     device: options.Device = 0,
     threads: options.Threads = None,
     json: options.Json = False,
+    *,
+    stated: Stated,
 ) -> None:
-    """Find the fastest model for this machine within a budget of accuracy.
+    """Find the best model for this machine, within a budget of time or of accuracy.
 
-    Example: fcnkit tune fcn8s.pt VOC2012 --max-drop 1 --minutes 30
+    Example: fcnkit tune fcn8s.pt my-export --max-ms 10 --input-size 1080x1920
     """
+    from fcnkit.core.errors import CheckFailedError
+    from fcnkit.core.sizes import Size
     from fcnkit.runtime.engines.base import EngineOptions
-    from fcnkit.workflows.tune.run import tune
-    from fcnkit.workflows.tune.trials import Budget
+    from fcnkit.workflows.tune.budgets import budget_of
+    from fcnkit.workflows.tune.run import Target, tune
 
-    class_drop = CLASS_DROP_FACTOR * max_drop if max_class_drop is None else max_class_drop
-    settings = EngineOptions(device=device, threads=threads)
-    done = tune(
-        checkpoint,
-        data,
-        output,
-        Budget(max_drop, class_drop),
-        minutes,
-        engine,
-        settings,
-        unlabelled,
+    budget = budget_of(max_ms, max_drop, max_class_drop)
+    target = Target(
+        engine=engine,
+        options=EngineOptions(device=device, threads=threads),
+        frame_size=None if input_size is None else Size.parse(input_size),
+        scale=scale,
     )
+    done = tune(checkpoint, data, output, budget, minutes, target, unlabelled, stated)
     (print_json if json else _print_trials)(done)
+    if not done.chosen:
+        nearest = min(done.trials, key=lambda trial: trial.milliseconds)
+        raise CheckFailedError(
+            f"nothing fits in {max_ms:g} ms, so nothing was written. The nearest is "
+            f"{nearest.settings}, at {nearest.milliseconds:.3g} ms and {nearest.miou:.1%} mIoU; "
+            "raise --max-ms"
+        )
 
 
 def _print_trials(done: "Tuned") -> None:
@@ -77,11 +96,15 @@ def _print_trials(done: "Tuned") -> None:
             )
         )
     print(f"{table(rows, text_columns=2)}\n")
-    print(f"On {done.engine}, over {done.images} images of val; drops are in points.")
+    print(
+        f"Times are for frames of {done.frame_size}, and scores for {done.images} images of val; "
+        "drops are in points."
+    )
     if chosen is plain:
-        print("Nothing faster that was tried fits the budget, so this is the plain export.")
-    else:
-        print("The choice was made on these images, so expect a slightly larger drop on new ones.")
+        print("Nothing that was tried does better within the budget, so this is the plain export.")
+    elif chosen:
+        print(f"Chosen: {chosen.settings}. Expect a slightly lower score on new images.")
     if done.earlier_model:
         print(f"kept the earlier {done.files[1]} as {done.earlier_model}")
-    print(f"wrote {', '.join(map(str, done.files))}")
+    if done.files:
+        print(f"wrote {', '.join(map(str, done.files))}")

@@ -1,4 +1,4 @@
-"""Fitting the teacher on the labelled images, and letting it label the others."""
+"""A student's training set: true masks, the teacher's masks of other images, and its targets."""
 
 import logging
 from dataclasses import dataclass
@@ -8,26 +8,28 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 from tqdm import tqdm
 
+from fcnkit.core.confusion import Confusion
 from fcnkit.core.errors import CheckFailedError, InputError
-from fcnkit.core.images.arrays import Pixels, resize_image
+from fcnkit.core.images.arrays import Pixels
 from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.split import Split
-from fcnkit.data.unlabelled import gather_unlabelled
-from fcnkit.models import Checkpoint
-from fcnkit.models.reference import standardise
-from fcnkit.train.distillation.features import DEFAULT_TEACHER, FeatureCache, read_features
-from fcnkit.train.distillation.linear_probe import CONFIDENT, LinearProbe, fit_probe, score_probe
+from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
+from fcnkit.models import Checkpoint, TrainableNetwork
+from fcnkit.train.distillation.loss import SoftLabels, SoftLabelsAndFeatures
+from fcnkit.train.distillation.targets import TargetCache, read_labels, read_planes
+from fcnkit.train.distillation.teacher import teacher_for
 from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
+from fcnkit.train.objective import Teacher
 from fcnkit.train.recipe import Preset
 
 LEAD_OVER_GUESSING = 0.1  # of mIoU, over giving every pixel the commonest class
-_RIVAL_SIDE = 384
+MAX_SCORED_IMAGES = 200
+SAMPLED_IMAGES = 64  # for the mean and spread of the teacher's features
 # No copy-paste: the teacher's features describe each object in its own scene.
 STUDENT = Preset(
     batch_size=16, length=2800, scales=(0.75, 1.33), copy_paste=False,
@@ -39,25 +41,51 @@ log = logging.getLogger("fcnkit")
 
 @dataclass(frozen=True)
 class Distillation:
-    unlabelled: Path  # a folder of images, or a video
-    teacher: str | None = None  # a DINOv2 model's name on the hub, or its folder
+    unlabelled: Path | None  # a folder of images, or a video
+    teacher: str | None = None  # see `teacher_for`
 
 
 @dataclass(kw_only=True)
 class PseudoLabelled(TrainingSet):
-    probe: LinearProbe
-    entries: list[Path]  # in the feature cache: of the labelled images, then of the rest
+    entries: list[Path]  # in the cache: of the labelled images, then of the rest
     counts: list[NDArray[np.int64]]  # the pixels of each class, in each unlabelled image
-    summary: str
+    student_learns_features: bool
+
+    @classmethod
+    def by(
+        cls, teacher: TargetCache, student: TrainableNetwork, split: Split, unlabelled: Unlabelled
+    ) -> "PseudoLabelled":
+        paths = [*(pair.image for pair in split.pairs), *unlabelled.paths]
+        entries = [
+            teacher.entry(read_image(path, split.spec))
+            for path in tqdm(paths, "labelling", leave=False, disable=None)
+        ]
+        counts = [
+            np.bincount(read_labels(entry, size).ravel(), minlength=256)[: len(split.spec.classes)]
+            for entry, size in zip(entries[len(split) :], unlabelled.sizes, strict=True)
+        ]
+        learns = student.linear_scores is None
+        return cls(
+            split, unlabelled, entries=entries, counts=counts, student_learns_features=learns
+        )
+
+    def loss_for(self, student: TrainableNetwork) -> Teacher:
+        if not self.student_learns_features:
+            return SoftLabels()
+        some = self.entries[:: -(-len(self.entries) // SAMPLED_IMAGES)]
+        planes = torch.cat([read_planes(entry).flatten(1) for entry in some], dim=1)
+        features = planes[len(self.labelled.spec.classes) :]
+        return SoftLabelsAndFeatures(student.backbone.channels, features)
 
     def pseudo_labels(self, index: int, size: Size) -> Pixels:
-        return self.probe.labels(self.teacher_targets(index), size, CONFIDENT)
+        return read_labels(self.entries[self.order[index]], size)
 
     def teacher_targets(self, index: int) -> Tensor:
-        return read_features(self.entries[self.order[index]])
+        count = None if self.student_learns_features else len(self.labelled.spec.classes)
+        return read_planes(self.entries[self.order[index]], count)
 
     def pseudo_label_pixels(self) -> NDArray[np.int64]:
-        return np.reshape(self.counts, (-1, len(self.labelled.spec.classes)))
+        return np.array(self.counts, np.int64).reshape(-1, len(self.labelled.spec.classes))
 
     @property
     def names(self) -> list[str]:
@@ -66,67 +94,42 @@ class PseudoLabelled(TrainingSet):
 
 def pseudo_label(
     dataset: Dataset, distillation: Distillation, student: Checkpoint, world: World
-) -> PseudoLabelled:
+) -> tuple[PseudoLabelled, str]:
+    """The training set, and a sentence on it for the report."""
     training, validation = dataset.splits["train"], dataset.splits["val"]
     if not validation:
-        raise InputError("--unlabelled needs validation images to score its teacher; label more")
-    teacher = distillation.teacher or DEFAULT_TEACHER
-    features = FeatureCache(teacher, world.device)
-    unlabelled = gather_unlabelled(distillation.unlabelled, dataset, student.spec.scale)
-    log.info("%s", unlabelled)
-    probe = fit_probe(features, training, "fitting the teacher")
-    scores = score_probe(probe, features, validation)
-    miou = scores.accuracy.miou
-    log.info("the teacher, %s with one linear layer: mIoU %.1f%% on val", teacher, 100 * miou)
-    _require_a_lead(miou, scores.confusion.counts.sum(axis=1), student, training, validation)
+        raise InputError("a teacher is scored on validation images, and there are none; label more")
+    unlabelled = Unlabelled()
+    if distillation.unlabelled:
+        unlabelled = gather_unlabelled(distillation.unlabelled, dataset, student.spec.scale)
+        log.info("%s", unlabelled)
+    teacher = teacher_for(student, distillation.teacher, training, world)
+    cache = TargetCache(teacher, world.device)
+    miou = _checked_score(cache, validation)
 
     if world.size > 1:  # each process fills its part of the machine's cache
         for path in unlabelled.paths[world.rank % world.local_size :: world.local_size]:
-            features.entry(read_image(path, training.spec))
-    entries, counts = [features.entry(image) for image, _ in training], []
-    for path, size in tqdm(
-        [*zip(unlabelled.paths, unlabelled.sizes, strict=True)],
-        "labelling",
-        leave=False,
-        disable=None,
-    ):
-        entries.append(features.entry(read_image(path, training.spec)))
-        labels = probe.labels(read_features(entries[-1]), size, CONFIDENT)
-        counts.append(np.bincount(labels.ravel(), minlength=256)[: len(scores.classes)])
-    log.info("the teacher looked at %d images; the rest were in its cache", features.computed)
-    summary = (
-        f"Trained on {len(training)} labelled images and {len(unlabelled.paths)} model-labelled by "
-        f"{Path(teacher).name}, which scores {miou:.1%} mIoU on val."
-    )
-    return PseudoLabelled(
-        training, unlabelled, probe=probe, entries=entries, counts=counts, summary=summary
+            cache.entry(read_image(path, training.spec))
+    examples = PseudoLabelled.by(cache, student.trainable, training, unlabelled)
+    log.info("the teacher looked at %d images; the rest were in its cache", cache.computed)
+    return examples, (
+        f"Trained on {len(training)} labelled images and {len(unlabelled.paths)} model-labelled "
+        f"ones, with a teacher that scores {miou:.1%} mIoU on val."
     )
 
 
-def _require_a_lead(
-    miou: float, truth: NDArray[np.int64], student: Checkpoint, training: Split, validation: Split
-) -> None:
-    """A teacher must beat guessing, and the student's own backbone used in the same way."""
-    rival = "guessing the commonest class"
-    least = truth.max() / truth.sum() / np.count_nonzero(truth)
-    if miou >= least + LEAD_OVER_GUESSING:
-        backbone = student.trainable.backbone.eval()
-
-        @torch.no_grad()
-        def own_features(image: Pixels) -> Tensor:
-            small = resize_image(image, Size(*image.shape[:2]).shrunk(_RIVAL_SIDE).padded())
-            found = backbone(standardise(torch.tensor(small).permute(2, 0, 1)[None], student.spec))
-            coarse = functional.interpolate(found[32], scale_factor=2, mode="bilinear")
-            return torch.cat([found[16], coarse], dim=1)[0]
-
-        probe = fit_probe(own_features, training, "fitting the student's backbone")
-        rival = "the student's own frozen backbone"
-        least = score_probe(probe, own_features, validation).accuracy.miou
-        log.info("%s: mIoU %.1f%% on val", rival, 100 * least)
-        if miou > least:
-            return
-    raise CheckFailedError(
-        f"the teacher is too weak to help on this data: it scores {miou:.1%} mIoU on val, and "
-        f"{rival} {least:.1%}. Thin regions and images unlike photographs defeat it; drop "
-        "--unlabelled, or try a larger --teacher"
-    )
+def _checked_score(teacher: TargetCache, validation: Split) -> float:
+    confusion = Confusion(len(validation.spec.classes))
+    part = validation.part(slice(None, None, -(-len(validation) // MAX_SCORED_IMAGES)))
+    for image, truth in tqdm(part, "scoring the teacher", leave=False, disable=None):
+        confusion.add(truth, read_labels(teacher.entry(image), Size(*truth.shape), only_sure=False))
+    log.info("the teacher, on enlarged images: mIoU %.1f%% on val", 100 * confusion.miou)
+    areas = confusion.counts.sum(axis=1)
+    guessing = areas.max() / areas.sum() / np.count_nonzero(areas)
+    if confusion.miou < guessing + LEAD_OVER_GUESSING:
+        raise CheckFailedError(
+            f"the teacher is too weak to help on this data: it scores {confusion.miou:.1%} mIoU on "
+            f"val, and guessing the commonest class {guessing:.1%}; label more images, or train "
+            "without --unlabelled and --teacher"
+        )
+    return confusion.miou

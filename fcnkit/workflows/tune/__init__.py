@@ -1,1 +1,1 @@
-"""`tune`: the fastest model for this machine within a budget of accuracy."""
+"""`tune`: the best model for this machine within a budget of time, or of accuracy."""

@@ -1,179 +1,214 @@
-"""What `tune` tries, in order: precision, then image size, then pruning."""
+"""The search over engines, precisions and image sizes, for each network that it is given."""
 
-import copy
-import itertools
 import logging
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 
-import torch
+import numpy as np
 
-from fcnkit.core.errors import FcnkitError, is_out_of_memory
-from fcnkit.core.sizes import GRID
-from fcnkit.export.convert import Converter
-from fcnkit.export.int8.calibration import CalibrationImages
-from fcnkit.export.pipeline import check
-from fcnkit.importers.module import ModuleSource
-from fcnkit.models import Checkpoint, Network
-from fcnkit.models.engine import best_device
-from fcnkit.runtime.engines.base import EngineOptions
-from fcnkit.runtime.engines.choose import engine_named, open_engine
-from fcnkit.runtime.fp16.convert import at_precision
-from fcnkit.runtime.model_file import ModelFile
-from fcnkit.train.distillation.recovery import BlendedCrops, distil
-from fcnkit.train.examples import TrainingSet
-from fcnkit.train.prune import prune
-from fcnkit.workflows.tune.trials import Evaluator, Settings, Trial
+from fcnkit.core.errors import FcnkitError
+from fcnkit.core.sizes import GRID, Size
+from fcnkit.core.spec import ModelSpec
+from fcnkit.measure.drop import Drop, Overlaps, mean_iou
+from fcnkit.runtime.engines.base import Engine, EngineOptions
+from fcnkit.runtime.engines.choose import open_engine
+from fcnkit.runtime.segmenter import Segmenter
+from fcnkit.workflows.tune.budgets import Budget
+from fcnkit.workflows.tune.candidates import Candidate, Form
+from fcnkit.workflows.tune.trials import Evaluator, Settings, Trial, at_side
 
-PRUNING_STAGES, PRUNING_STEP = 2, 0.25
-SIDE_STEP = 0.9
-WORTHWHILE = 0.95  # of the best latency so far; a smaller gain may be the machine's noise
-LEAST_DISTILLING_SECONDS = 30
-PRUNING_BATCHES = 16
+SIDE_STEP = 0.94  # at most, from one side to the next
+LEAST_SIDE = 2 * GRID
+FINALISTS = 4
+SCREENING_ROUNDS = 2
+FINAL_ROUNDS = 8
 
 log = logging.getLogger("fcnkit")
 
 
-@dataclass(frozen=True)
-class Candidate:
-    trial: Trial
-    network: Network
-    model: ModelFile
-
-
 class Search:
-    """Fits on `training`; only the evaluator sees the validation images."""
-
-    best: Candidate
+    """Nothing is measured twice, so one search can serve several budgets."""
 
     def __init__(
         self,
-        original: Checkpoint,
-        training: TrainingSet,
+        original: Candidate,
         evaluator: Evaluator,
-        engine: str,
+        engines: Sequence[type[Engine]],
         options: EngineOptions,
-        longest_side: int,
     ) -> None:
-        self._original, self._training, self._evaluator = original, training, evaluator
-        self.engine, self._options = engine, options
-        self._samples = CalibrationImages.of(
-            [pair.image for pair in training.labelled.pairs], "the train split"
+        """The plain export is tried now, on the first engine."""
+        self._evaluator, self._engines, self._options = evaluator, engines, options
+        self._forms: dict[Settings, Form] = {}
+        self._trials: dict[Settings, Trial] = {}
+        self._overlaps: dict[Settings, Overlaps] = {}
+        self._times: dict[Settings, float] = {}
+        self._worthwhile: dict[str, list[Form]] = {}
+        self._raced: set[Settings] = set()
+        self._open: dict[Settings, Engine] = {}
+        settings = Settings(original.name, engines[0].name, original.plain.spec.precision)
+        self._trial(Form(original, settings, original.plain), None)
+
+    @property
+    def trials(self) -> list[Trial]:
+        """The plain export first."""
+        return list(self._trials.values())
+
+    def explore(self, candidate: Candidate, budget: Budget, deadline: float) -> None:
+        """Nothing starts after the deadline."""
+        if time.monotonic() > deadline:
+            return
+        if candidate.name not in self._worthwhile:
+            self._worthwhile[candidate.name] = self._worthwhile_forms(candidate, budget, deadline)
+        for form in self._worthwhile[candidate.name]:
+            self._shrink(form, budget, deadline)
+        self.close()
+
+    def side_for(self, milliseconds: float) -> int:
+        """About where the original's fastest form so far takes that long."""
+        plain = next(iter(self._forms.values()))
+        form = self._worthwhile.get(plain.candidate.name, [plain])[0]
+        sides = self._sides(form.model.spec)
+        for side in (sides[0], sides[len(sides) // 2], sides[-1]):
+            self._time(form, side)
+        self.close()
+        known = sorted(
+            (each, settings.max_side or self._longest(form.model.spec))
+            for settings, each in self._times.items()
+            if replace(settings, max_side=None) == form.settings
         )
-        self._longest_side = min(longest_side, original.spec.max_side or longest_side)
+        times, longest = np.array(known).T
+        return round(float(np.interp(milliseconds, times, longest)))
 
-    def run(self, deadline: float) -> None:
-        """The plain export is always tried; nothing else starts after the deadline."""
-        self._deadline, began = deadline, time.monotonic()
-        network = self._original.model
-        converter = Converter(ModuleSource(network, self._original.spec))
-        plain = converter.in_float()
-        check(plain, converter.source)
-        with open_engine(plain, self.engine, self._options) as engine:
-            self.engine = engine.name
-            self.best = Candidate(self._evaluator.evaluate(engine, Settings()), network, plain)
-        try:
-            self._explore(network, converter, pruned=0)
-            self._explore_pruning(network, exploring=time.monotonic() - began)
-        except (Exception, KeyboardInterrupt) as error:
-            if not (isinstance(error, FcnkitError | KeyboardInterrupt) or is_out_of_memory(error)):
-                raise
-            cause = "Ctrl-C" if isinstance(error, KeyboardInterrupt) else str(error) or "no memory"
-            log.warning("the search stopped early (%s); the best so far is kept", cause)
+    def close(self) -> None:
+        """Free the engines. They are opened again if need be."""
+        while self._open:
+            self._open.popitem()[1].close()
 
-    def _explore_pruning(self, teacher: Network, exploring: float) -> None:
-        """`exploring` is the time to leave after each stage for trying its network."""
-        if not teacher.can_be_pruned:
-            log.info("%s cannot be pruned", teacher.architecture)
+    def winner(self, budget: Budget) -> tuple[Trial, Form] | None:
+        """It has been timed afresh, beside its rivals."""
+        self.close()
+        trials = self.trials
+        while True:
+            best, contenders = budget.best(trials), budget.contenders(trials)
+            ahead = contenders[: contenders.index(best) + 1] if best in contenders else contenders
+            if all(each.settings in self._raced for each in ahead):
+                break
+            self._race([each for each in contenders if each.settings not in self._raced])
+        for trial in trials:
+            trial.fits = budget.fits(trial)
+        return (best, self._forms[best.settings]) if best else None
+
+    def _worthwhile_forms(
+        self, candidate: Candidate, budget: Budget, deadline: float
+    ) -> list[Form]:
+        """From the fastest, up to the first that is about as accurate as the plain file."""
+        steps = candidate.forms(self._engines)
+        forms = next(steps)
+        exact = self._overlaps[self._trial(forms[0], None).settings]
+
+        def is_faithful(form: Form) -> bool:
+            found = self._overlaps[self._trial(form, None).settings]
+            return budget.tolerates(Drop.between(exact, found))
+
+        kept: dict[tuple[str, str | None], Form] = {}  # the fastest engine for each arithmetic
+        for form in self._by_speed(forms):
+            arithmetic = form.settings.precision, form.settings.run_precision
+            if kept.setdefault(arithmetic, form) is form and is_faithful(form):
+                break
+        chosen = list(kept.values())
+        is_lossy = chosen[0].settings.precision == "int8" != chosen[-1].settings.precision
+        if is_lossy or all(form.settings.precision != "int8" for form in forms):
+            while time.monotonic() < deadline and (step := next(steps, None)) is not None:
+                if mended := list(filter(is_faithful, self._by_speed(step)[:1])):
+                    return [*chosen[:-1], *mended, chosen[-1]]
+        return chosen
+
+    def _by_speed(self, forms: Sequence[Form]) -> list[Form]:
+        """Those that open here."""
+        rivals = {}
+        for form in forms:
+            try:
+                rivals[form.settings] = Segmenter(self._engine(form))
+            except FcnkitError as error:
+                log.info("%s: left out, as %s", form.settings, error)
+        if rivals:
+            self._times |= self._evaluator.milliseconds(rivals, SCREENING_ROUNDS)
+        opened = (form for form in forms if form.settings in rivals)
+        return sorted(opened, key=lambda form: self._times[form.settings])
+
+    def _shrink(self, form: Form, budget: Budget, deadline: float) -> None:
+        """Until two sides in a row show no promise."""
+        if time.monotonic() > deadline:
             return
-        network, share, fitted = teacher, 0.0, True
-        for stages_left in range(PRUNING_STAGES, 0, -1):
-            seconds = (self._deadline - time.monotonic()) / stages_left - exploring
-            if seconds < LEAST_DISTILLING_SECONDS:
-                log.info("no time for %d more pruning stages; raise --minutes", stages_left)
-                continue
-            # A network that missed the budget gets more distillation instead of more pruning.
-            kept, share = 1 - share, share + PRUNING_STEP * fitted
-            log.info("distilling for %.0f s, %.0f%% pruned", seconds, 100 * share)
-            network = self._pruned(network, teacher, (1 - share) / kept, seconds)
-            fitted = self._explore(
-                network, Converter(ModuleSource(network, self._original.spec)), share
-            )
-
-    def _pruned(self, network: Network, teacher: Network, keep: float, seconds: float) -> Network:
-        device, end = best_device(self._options.device), time.monotonic() + seconds
-        student, teacher = (copy.deepcopy(each).to(device) for each in (network, teacher))
-        spec = replace(self._original.spec, max_side=self.best.model.spec.max_side)
-        crops = BlendedCrops(self._training, spec, device)
-        if keep < 1:
-            prune(student, keep, (inputs for inputs, _ in itertools.islice(crops, PRUNING_BATCHES)))
-        distil(student, teacher, crops, end - time.monotonic())
-        return student.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-
-    def _explore(self, network: Network, converter: Converter, pruned: float) -> bool:
-        """For each precision, the first form that fits, at ever smaller sizes."""
-        if self._out_of_time():
-            return False
-        fitted, best_before = False, self.best
-        for precision in engine_named(self.engine).precisions[1:]:
-            for settings, model in self._forms(converter, Settings(precision, pruned=pruned)):
-                if self._shrink(network, converter, model, settings):
-                    fitted = True
-                    break
-        # fp32 at a smaller size is the last resort, and only for the network as it came.
-        if pruned or self.best is not best_before:
-            return fitted
-        return self._shrink(network, converter, converter.in_float(), Settings())
-
-    def _forms(
-        self, converter: Converter, settings: Settings
-    ) -> Iterator[tuple[Settings, ModelFile]]:
-        if settings.precision == "fp16":
-            yield settings, at_precision(converter.in_float(), "fp16")
-            return
-        target = engine_named(self.engine).int8_targets[0]
-        for count, model in converter.int8_forms(self._samples.calibration, target):
-            yield replace(settings, float_layers=count), model
-            # A pruned network that misses the budget does so for its pruning, not its rounding.
-            if settings.pruned or self._out_of_time():
+        sides, misses = self._sides(form.model.spec), 0
+        first = budget.first_side(len(sides), lambda place: self._time(form, sides[place]))
+        tried: list[Trial] = []
+        for side in sides[first:]:
+            trial = self._trial(form, side)
+            misses = 0 if budget.is_promising(trial, tried) else misses + 1
+            tried.append(trial)
+            if misses == 2 or time.monotonic() > deadline:
                 return
 
-    def _shrink(
-        self, network: Network, converter: Converter, model: ModelFile, settings: Settings
-    ) -> bool:
-        """Try smaller sides until two running are over budget and no better; did any fit?"""
-        if self._out_of_time():
-            return False
-        fitted, misses, last_miou = False, 0, 0.0
-        try:
-            check(model, converter.source, self._samples.held_out)
-            engine = open_engine(model, self.engine, self._options)
-        except FcnkitError as error:
-            log.info("%s: left out, as %s", settings, error)
-            return False
-        with engine:
-            for side in self._sides():
-                sized = replace(settings, max_side=side)
-                if sized == Settings():
-                    continue
-                if misses == 2 or self._out_of_time():
-                    break
-                trial = self._evaluator.evaluate(engine, sized)
-                # Shrinking can raise the score: it lets a small network see more of each object.
-                misses = 0 if trial.fits or trial.miou > last_miou else misses + 1
-                fitted, last_miou = fitted or trial.fits, trial.miou
-                if trial.fits and trial.milliseconds < WORTHWHILE * self.best.trial.milliseconds:
-                    spec = replace(model.spec, max_side=side or model.spec.max_side)
-                    self.best = Candidate(trial, network, replace(model, spec=spec))
-        return fitted
+    def _trial(self, form: Form, side: int | None) -> Trial:
+        settings = replace(form.settings, max_side=side)
+        if settings not in self._trials:
+            milliseconds = self._time(form, side)
+            found = self._evaluator.overlaps(at_side(self._engine(form), side))
+            self._overlaps[settings], self._forms[settings] = found, form
+            drop = Drop.between(next(iter(self._overlaps.values())), found)
+            miou = float(mean_iou(found.sum(axis=0)))
+            self._trials[settings] = Trial(settings, milliseconds, miou, drop)
+            log.info("%s: %.1f ms, mIoU %.2f%%", settings, milliseconds, 100 * miou)
+        return self._trials[settings]
 
-    def _sides(self) -> Iterator[int | None]:
-        """None for the image's own size, then multiples of 32, which need no padding."""
-        yield None
-        side = self._longest_side
-        while (side := min(round(side * SIDE_STEP / GRID), (side - 1) // GRID) * GRID) >= 2 * GRID:
-            yield side
+    def _time(self, form: Form, side: int | None) -> float:
+        settings = replace(form.settings, max_side=side)
+        if settings not in self._times:
+            rivals = {settings: at_side(self._engine(form), side)}
+            self._times |= self._evaluator.milliseconds(rivals, SCREENING_ROUNDS)
+        return self._times[settings]
 
-    def _out_of_time(self) -> bool:
-        return time.monotonic() > self._deadline
+    def _race(self, trials: Sequence[Trial]) -> None:
+        """The first few and the plain export, each opened as a user would open its file."""
+        finalists = {each.settings: each for each in (self.trials[0], *trials[:FINALISTS])}
+        with ExitStack() as stack:
+            rivals = {}
+            for settings in finalists:
+                model = self._forms[settings].at_side(settings.max_side)
+                engine = open_engine(model, settings.engine, self._options)
+                rivals[settings] = stack.enter_context(Segmenter(engine))
+            found = self._evaluator.milliseconds(rivals, FINAL_ROUNDS)
+        for settings, milliseconds in found.items():
+            finalists[settings].milliseconds = milliseconds
+        self._raced |= found.keys()
+
+    def _engine(self, form: Form) -> Engine:
+        if form.settings not in self._open:
+            options = replace(self._options, precision=form.settings.run_precision)
+            self._open[form.settings] = open_engine(form.model, form.settings.engine, options)
+        return self._open[form.settings]
+
+    def _longest(self, spec: ModelSpec) -> int:
+        """The `max_side` that changes nothing."""
+        scaling, frame = spec.scaling, self._evaluator.frame_size
+        longest = scaling.usual_side if spec.scale and scaling.usual_side else max(frame)
+        return min(longest, spec.max_side or longest)
+
+    def _sides(self, spec: ModelSpec) -> list[int | None]:
+        """None for the model's own; then the side that fills each padded size of a frame."""
+        if spec.fixed_size:
+            return [None]
+
+        def padded(side: int) -> Size:
+            return (
+                spec.scaling._replace(max_side=side).run_size(self._evaluator.frame_size).padded()
+            )
+
+        sides = [self._longest(spec)]
+        for side in range(sides[0] - 1, LEAST_SIDE - 1, -1):
+            if padded(side) != padded(side + 1) and side <= SIDE_STEP * sides[-1]:
+                sides.append(side)
+        return [None, *sides[1:]]

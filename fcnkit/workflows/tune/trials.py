@@ -1,89 +1,98 @@
-"""Trying one candidate on the validation images: its latency, and what it costs in accuracy."""
+"""Trying one way to run a model: its latency on frames, and its accuracy on validation images."""
 
+import itertools
 import logging
-import time
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
 from fcnkit.core.confusion import Confusion
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.data.split import Split
-from fcnkit.measure.drop import Drop, Overlaps, mean_iou
-from fcnkit.measure.latency import WARM_UP_CALLS
+from fcnkit.measure.drop import Drop, Overlaps
+from fcnkit.measure.latency import race
 from fcnkit.runtime.engines.base import Engine
 from fcnkit.runtime.segmenter import Segmenter
+
+TIMED_FRAMES = 5  # real images, since a mask with more edges takes longer
+TURN_SECONDS = 0.1
+
+_Name = TypeVar("_Name")
 
 log = logging.getLogger("fcnkit")
 
 
 @dataclass(frozen=True)
-class Budget:
-    """In points of IoU."""
-
-    max_drop: float
-    max_class_drop: float
-
-    def allows(self, drop: Drop) -> bool:
-        return (
-            100 * drop.miou <= self.max_drop
-            and 100 * drop.worst_class_drop <= self.max_class_drop
-            and not drop.halves_a_class
-        )
-
-
-@dataclass(frozen=True)
 class Settings:
-    precision: str = "fp32"
+    network: str
+    engine: str
+    precision: str = "fp32"  # of the file
+    run_precision: str | None = None
     float_layers: int = 0  # the most sensitive ones, under int8
     max_side: int | None = None
-    pruned: float = 0  # the share of prunable channels that is gone
 
     def __str__(self) -> str:
-        parts = [self.precision]
+        precisions = [self.precision, self.run_precision]
+        if self.precision == "fp32" and self.run_precision:
+            precisions = [self.run_precision]
+        parts = [self.network, self.engine, "+".join(filter(None, precisions))]
         parts += [f"{self.float_layers} in float"] if self.float_layers else []
-        parts += [f"{self.pruned:.0%} pruned"] if self.pruned else []
         parts += [f"max side {self.max_side}"] if self.max_side else []
         return ", ".join(parts)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trial:
     settings: Settings
-    milliseconds: float  # array in to mask out; the median, which leaves out set-up costs
+    milliseconds: float  # array in to mask out, the median
     miou: float
-    drop: Drop
-    fits: bool
+    drop: Drop  # from the plain export
+    fits: bool = False
 
 
 class Evaluator:
-    """The first model that it tries is the one that the others are held against."""
+    def __init__(self, validation: Split, frame_size: Size | None) -> None:
+        """With no `frame_size`, latency is for the commonest size of the validation images."""
+        self.validation = validation
+        self.frame_size = frame_size or _usual(validation.sizes)
+        places = np.linspace(0, len(validation) - 1, TIMED_FRAMES).astype(int).tolist()
+        self._frames = [resize_image(validation[place][0], self.frame_size) for place in places]
 
-    def __init__(self, split: Split, budget: Budget) -> None:
-        self._split, self._budget = split, budget
-        self._original: Overlaps | None = None
-        self.trials: list[Trial] = []
-
-    def evaluate(self, engine: Engine, settings: Settings) -> Trial:
-        stored = engine.spec  # a stored max_side may be a ratio, which Segmenter's own never is
-        engine.spec = replace(stored, max_side=settings.max_side or stored.max_side)
-        segment, seconds, engine.spec = Segmenter(engine), [], stored
-        rows: list[tuple[Overlaps, ...]] = []
-        for image, truth in self._split:
-            for _ in range(0 if rows else WARM_UP_CALLS):
-                segment(image)
-            began = time.perf_counter()
-            mask = segment(image).mask
-            seconds.append(time.perf_counter() - began)
-            confusion = Confusion(len(engine.spec.classes))
-            confusion.add(truth, mask)
+    def overlaps(self, segment: Segmenter) -> Overlaps:
+        images, truths = itertools.tee(self.validation)
+        rows = []
+        results = segment.stream(image for image, _ in images)
+        for result, (_, truth) in zip(results, truths, strict=True):
+            confusion = Confusion(len(segment.spec.classes))
+            confusion.add(truth, result.mask)
             rows.append((confusion.intersections, confusion.unions, confusion.counts.sum(axis=1)))
-        overlaps = np.array(rows)
-        if self._original is None:
-            self._original = overlaps
-        drop, miou = Drop.between(self._original, overlaps), float(mean_iou(overlaps.sum(axis=0)))
-        trial = Trial(
-            settings, 1000 * float(np.median(seconds)), miou, drop, self._budget.allows(drop)
-        )
-        self.trials.append(trial)
-        log.info("%s: %.1f ms, mIoU %.2f%%", settings, trial.milliseconds, 100 * miou)
-        return trial
+        return np.array(rows)
+
+    def milliseconds(self, rivals: Mapping[_Name, Segmenter], rounds: int) -> dict[_Name, float]:
+        """Timed in turns."""
+        calls = {name: self._call(segment) for name, segment in rivals.items()}
+        found = race(calls, rounds, TURN_SECONDS, turn_calls=2, warm_up=0)
+        return {name: latency.p50_ms for name, latency in found.items()}
+
+    def _call(self, segment: Segmenter) -> Callable[[], object]:
+        segment.warm_up(self.frame_size)
+        frames = itertools.cycle(self._frames)
+        return lambda: segment(next(frames)).mask
+
+
+def at_side(engine: Engine, side: int | None) -> Segmenter:
+    """As if the model stored that `max_side`, which may be a ratio, as Segmenter's own never is."""
+    stored = engine.spec
+    engine.spec = replace(stored, max_side=side or stored.max_side)
+    segment, engine.spec = Segmenter(engine), stored
+    return segment
+
+
+def _usual(sizes: list[Size]) -> Size:
+    size, count = Counter(sizes).most_common(1)[0]
+    by_area = sorted(sizes, key=lambda each: each.height * each.width)
+    return size if 4 * count >= len(sizes) else by_area[len(sizes) // 2]
