@@ -8,7 +8,7 @@ KERNELS := fcnkit/runtime/engines/gpu
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-heavy lint models tuned taught race race-training race-runtime race-answers gpu-check gpu-dry-run kernels arm-check
+.PHONY: demo test test-heavy lint models tuned taught race race-frontier race-training race-runtime race-answers gpu-check gpu-dry-run kernels arm-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
@@ -56,6 +56,11 @@ race: models .venv/race-ready
 	$(BIN)/python -m benchmarks.race_models "$(VOC)/JPEGImages"
 	$(BIN)/python -m benchmarks.race_predict "$(VOC)/JPEGImages"
 	$(BIN)/python -m benchmarks.race_imports "$(DATA)/road-scenes"
+
+# The first run also trains the peers, which takes about 50 minutes of one core.
+race-frontier: .venv/dev-ready .venv/race-ready
+	$(BIN)/python -m benchmarks.frontier "$(VOC)" "$(DATA)/road-scenes" "$(DATA)/tile-defects" \
+		--plot docs/frontier.png
 
 race-training: .venv/dev-ready
 	$(BIN)/python -m benchmarks.race_train "$(VOC)"

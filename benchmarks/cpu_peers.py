@@ -29,6 +29,15 @@ class Entrant(NamedTuple):
         return " ".join(self).strip()
 
 
+def lacks_vnni() -> bool:
+    """Such an x86 processor's INT8 products saturate, unless the weights keep to 7 bits."""
+    import torch
+
+    features = torch.cpu.get_capabilities()
+    has_vnni = features.get("avx512_vnni") or features.get("avx_vnni")
+    return features["architecture"] == "x86_64" and not has_vnni
+
+
 def on_grid(network: Script) -> Script:
     def script(images: np.ndarray) -> np.ndarray:
         height, width = images.shape[1:3]

@@ -11,7 +11,7 @@ import onnx
 import torch
 from onnxruntime import quantization
 
-from benchmarks.cpu_peers import normalised, onnxruntime_script
+from benchmarks.cpu_peers import lacks_vnni, normalised, onnxruntime_script
 from fcnkit.core.images.arrays import pad
 from fcnkit.core.images.files import read_image
 from fcnkit.core.spec import ModelSpec
@@ -72,10 +72,6 @@ class _Reader(quantization.CalibrationDataReader):
 
 def _quantise_for_onnxruntime(folder: Path, images: list[np.ndarray]) -> None:
     """Every operator, which is the default, or all but the upsampling: whichever is faster."""
-    features = torch.cpu.get_capabilities()
-    saturates = features["architecture"] == "x86_64" and not (
-        features.get("avx512_vnni") or features.get("avx_vnni")
-    )
     prepared, scripts = folder / "prepared.onnx", {}
     quantization.quant_pre_process(folder / "fp32-stock.onnx", prepared, skip_symbolic_shape=True)
     for name, operators in (("all", None), ("trunk", ["Conv", "Add", "MaxPool", "Relu"])):
@@ -85,7 +81,7 @@ def _quantise_for_onnxruntime(folder: Path, images: list[np.ndarray]) -> None:
             _Reader(images),
             op_types_to_quantize=operators,
             per_channel=True,
-            reduce_range=saturates,
+            reduce_range=lacks_vnni(),
             activation_type=quantization.QuantType.QUInt8,
         )
         scripts[name] = partial(onnxruntime_script(folder / name, "stock"), images[0])
