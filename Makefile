@@ -2,13 +2,14 @@ PYTHON ?= python3
 DATA := $(or $(FCNKIT_TEST_DATA),../shared/data)
 VOC ?= $(DATA)/voc-subset
 UNLABELLED ?= $(DATA)/voc-unlabelled
+SETS := "$(VOC)" "$(DATA)/road-scenes" "$(DATA)/tile-defects"
 BIN := .venv/bin
 COMPILER := .gpu_cache/compiler
 KERNELS := fcnkit/runtime/engines/gpu
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-heavy lint models tuned taught race race-frontier race-training race-runtime race-answers gpu-check gpu-dry-run kernels arm-check
+.PHONY: demo test test-heavy lint models tuned race race-frontier race-training race-runtime race-answers gpu-check gpu-dry-run kernels arm-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
@@ -41,11 +42,6 @@ trained/fcn32s.pt: | .venv/demo-ready
 trained/fcn8s.onnx: trained/fcn8s.pt
 	$(BIN)/fcnkit export $< --scale pixel
 
-taught: trained/taught.pt
-
-trained/taught.pt: | .venv/dev-ready
-	$(BIN)/fcnkit train "$(VOC)" --unlabelled "$(UNLABELLED)" -o $@
-
 tuned: trained/fcn8s.tuned.onnx
 
 trained/fcn8s.tuned.onnx: trained/fcn8s.pt
@@ -57,14 +53,17 @@ race: models .venv/race-ready
 	$(BIN)/python -m benchmarks.race_predict "$(VOC)/JPEGImages"
 	$(BIN)/python -m benchmarks.race_imports "$(DATA)/road-scenes"
 
-# The first run also trains the peers, which takes about 50 minutes of one core.
+# The first run also trains and tunes every entrant, which takes hours on a CPU.
 race-frontier: .venv/dev-ready .venv/race-ready
-	$(BIN)/python -m benchmarks.frontier "$(VOC)" "$(DATA)/road-scenes" "$(DATA)/tile-defects" \
-		--plot docs/frontier.png
+	$(BIN)/python -m benchmarks.frontier.ours $(SETS)
+	$(BIN)/python -m benchmarks.frontier.ours "$(VOC)" --unlabelled "$(UNLABELLED)"
+	$(BIN)/python -m benchmarks.frontier $(SETS) --plot docs/frontier.png
 
 race-training: .venv/dev-ready
 	$(BIN)/python -m benchmarks.race_train "$(VOC)"
-	$(BIN)/python -m benchmarks.model_table "$(VOC)" "$(DATA)/road-scenes" "$(DATA)/tile-defects"
+	$(BIN)/python -m benchmarks.model_table $(SETS)
+	$(BIN)/python -m benchmarks.model_table "$(VOC)" --unlabelled "$(UNLABELLED)" --seeds 1 \
+		--backbones dinov2 mobilenetv3
 	$(BIN)/python -m benchmarks.cracks
 
 race-runtime: trained/fcn8s.onnx .venv/dev-ready

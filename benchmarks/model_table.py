@@ -15,17 +15,19 @@ from fcnkit.data.finding import photographs
 from fcnkit.data.options import DataOptions
 from fcnkit.export import export
 from fcnkit.measure.latency import race
+from fcnkit.train.distillation.pseudo_labels import Distillation
 from fcnkit.train.recipe import Recipe
 from fcnkit.train.run import train
 from fcnkit.train.start import Start
 
 
-def trained(data: Path, backbone: str, seed: int) -> Path:
+def trained(data: Path, backbone: str, seed: int, unlabelled: Path | None = None) -> Path:
     """The checkpoint, beside its log and the minutes that it took. It is made only once."""
-    path = TRAINED / f"table/{data.name}-{backbone}-{seed}.pt"
+    path = TRAINED / f"table/{data.name}-{backbone}-{seed}{'-taught' if unlabelled else ''}.pt"
     if not path.exists():
         began, start = time.perf_counter(), Start(choices={"backbone": backbone})
-        train(DataOptions(data), path, start, Recipe(seed=seed), resume=True)
+        taught = Distillation(unlabelled) if unlabelled else None
+        train(DataOptions(data), path, start, Recipe(seed=seed), resume=True, distillation=taught)
         path.with_suffix(".minutes").write_text(f"{(time.perf_counter() - began) / 60:.0f}")
     return path
 
@@ -39,11 +41,15 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, nargs="+", help="the first set's models are timed")
     parser.add_argument("--backbones", nargs="+", default=["dinov2", "resnet18", "mobilenetv3"])
     parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--unlabelled", type=Path)
     given = parser.parse_args()
     photo = resize_image(read_image(photographs(given.data[0])[0]), Size(320, 480))
     rows, calls = {}, {}
     for backbone in given.backbones:
-        runs = [[trained(data, backbone, n) for n in range(given.seeds)] for data in given.data]
+        runs = [
+            [trained(data, backbone, seed, given.unlabelled) for seed in range(given.seeds)]
+            for data in given.data
+        ]
         model = export(runs[0][0]).path
         rows[backbone] = [f"{sum(map(miou, paths)) / len(paths):.1%}" for paths in runs]
         rows[backbone] += [f"{model.stat().st_size / 1e6:.0f} MB"]

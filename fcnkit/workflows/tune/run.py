@@ -124,12 +124,12 @@ class Tuner:
         self._search = Search(
             self._original, self._evaluator, engines, replace(target.options, run_sizes=sizes)
         )
-        self._candidates, self._retraining = [self._original], None
+        self._candidates, self.retraining = [self._original], None
         checkpoint = self._original.checkpoint
         if checkpoint and isinstance(checkpoint.model, TrainableNetwork) and not spec.fixed_size:
             device = best_device(target.options.device)
             checkpoint = replace(checkpoint, spec=spec)
-            self._retraining = Retraining(checkpoint, training, others, validation, device)
+            self.retraining = Retraining(checkpoint, training, others, validation, device)
 
     def tune(self, budget: Budget, deadline: float, output: Path) -> Tuned:
         """`deadline` is on the monotonic clock."""
@@ -153,11 +153,11 @@ class Tuner:
             return began + share * (deadline - began)
 
         for candidate in self._candidates:
-            search.explore(candidate, budget, at(ORIGINAL_TRIED if self._retraining else 1))
-        if not self._retraining or not (aim := budget.aim(search.trials)):
+            search.explore(candidate, budget, at(ORIGINAL_TRIED if self.retraining else 1))
+        if not self.retraining or not (aim := budget.aim(search.trials)):
             search.explore(self._original, budget, deadline)
             return
-        stages = ((self._retraining.refitted, REFITTED), (self._retraining.student, STUDENT))
+        stages = ((self.retraining.refitted, REFITTED), (self.retraining.student, STUDENT))
         for train, (trained, tried) in stages:
             if time.monotonic() > at(trained):
                 continue
