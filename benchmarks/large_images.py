@@ -15,7 +15,7 @@ from fcnkit import Segmenter
 from fcnkit.core.images.arrays import resize_image
 from fcnkit.core.images.files import find_images, read_image
 from fcnkit.core.sizes import Size
-from fcnkit.runtime.tiles import spans
+from fcnkit.core.tiling import spans
 
 MODEL, TILE, NEAR = TRAINED / "fcn8s.onnx", 768, 16
 SEGMENT_AND_PEAK = """

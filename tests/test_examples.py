@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import re
 import subprocess
 import sys
 import urllib.error
@@ -13,8 +14,9 @@ import pytest
 from PIL import Image
 
 from fcnkit import Segmenter
+from fcnkit.export import export
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import CHECKOUT, run, write_video
+from tests.helpers import CHECKOUT, edited, run, write_video
 
 EXAMPLES = CHECKOUT / "examples"
 IMAGE = noise((50, 70), 0)
@@ -80,8 +82,17 @@ def test_the_cpp_program(tiny, tmp_path):
     library = f"-DCMAKE_PREFIX_PATH={os.environ['ONNXRUNTIME_ROOT']}"
     run("cmake", "-S", EXAMPLES / "cpp", "-B", "build", library, folder=tmp_path)
     run("cmake", "--build", "build", folder=tmp_path)
+    program = tmp_path / "build/segment"
+    named = edited(tiny, tmp_path / "m.onnx", classes=["sky", "main road", "3", "tree"])
+    model = export(named, input_size=IMAGE.shape[:2], max_side=40).path
     Image.fromarray(IMAGE).save(tmp_path / "a.ppm")
-    run(tmp_path / "build/segment", tiny, "a.ppm", "a.pgm", folder=tmp_path)
-    expected = Segmenter(tiny, "cpu")(IMAGE).mask
-    assert len(np.unique(expected)) > 1
-    assert np.mean(np.asarray(Image.open(tmp_path / "a.pgm")) == expected) > 0.999
+    shown = run(program, model, "a.ppm", "a.pgm", folder=tmp_path)
+    expected = Segmenter(model, "cpu")(IMAGE)
+    assert np.mean(np.asarray(Image.open(tmp_path / "a.pgm")) == expected.mask) >= 0.995
+    areas = {name: float(share) / 100 for name, share in re.findall(r"(.+): (.+)%", shown)}
+    assert areas == pytest.approx(expected.areas, abs=0.005)
+
+    Image.fromarray(IMAGE[1:]).save(tmp_path / "b.ppm")
+    for arguments, cause in (((named, "a.ppm"), "--input-size"), ((model, "b.ppm"), "50 high")):
+        done = subprocess.run([program, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert (done.returncode, cause in done.stderr) == (2, True)

@@ -9,6 +9,7 @@ from torch import nn
 
 from checks.simulated_gpu.network import SimulatedEngine
 from fcnkit import InputError, ModelSpec, Segmenter
+from fcnkit.core.tiling import spans
 from fcnkit.export import export
 from fcnkit.models.reference import numpy_scores
 from fcnkit.runtime import resize_or_tile
@@ -17,7 +18,6 @@ from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.device import Gpu
 from fcnkit.runtime.engines.tensorrt.profile import Profile
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.tiles import spans
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import GPU_ENGINES, edited, fcnkit, skip_without
 
@@ -84,13 +84,13 @@ def test_past_the_profile_or_the_limit_an_image_is_tiled(model, monkeypatch):
     segment = Segmenter(model, "cpu")
     segment._engine.limits = Profile.of(max_size=(256, 320))
     assert sizes_run(segment, monkeypatch) <= 320
-    monkeypatch.setattr(resize_or_tile, "WHOLE_PIXELS", 100_000)
+    monkeypatch.setattr("fcnkit.core.tiling.WHOLE_PIXELS", 100_000)
     monkeypatch.setattr(resize_or_tile, "TILE", 256)
     assert sizes_run(Segmenter(model, "cpu"), monkeypatch) <= 256
 
 
 def test_a_network_with_global_pooling_is_tiled_only_on_request(tmp_path, monkeypatch):
-    monkeypatch.setattr(resize_or_tile, "WHOLE_PIXELS", 100_000)
+    monkeypatch.setattr("fcnkit.core.tiling.WHOLE_PIXELS", 100_000)
     monkeypatch.setattr(resize_or_tile, "TILE", 256)
     pooled = export(network(Pooled()), SPEC, tmp_path / "m.onnx")
     assert pooled.spec.margin is None

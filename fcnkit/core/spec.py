@@ -75,6 +75,7 @@ class ModelSpec:
     engine: str | None = None
     run_precision: str | None = None
     resample: str | None = None
+    input_size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         check_class_names(self.classes)
@@ -107,6 +108,10 @@ class ModelSpec:
                 raise InputError(f"{name} is {length}; it must be a multiple of {step}, from 0")
         if self.fixed_size is not None:
             object.__setattr__(self, "fixed_size", tuple(Size.of(self.fixed_size)))
+        if self.input_size is not None:
+            object.__setattr__(self, "input_size", tuple(Size.of(self.input_size)))
+            if self.raw or self.extra:
+                raise InputError("this model gives more than a mask, so it takes no --input-size")
         if self.resample is not None:
             check_choice("resample", self.resample, RESAMPLING_FILTERS)
         if self.source_sides is not None:
@@ -183,7 +188,7 @@ class ModelSpec:
         return {None: 0, "confidence": 1, "logits": len(self.classes)}[self.extra]
 
     def to_dict(self) -> dict[str, Any]:
-        is_new = self.scale or self.bands or self.tile or self.resample
+        is_new = self.scale or self.bands or self.tile or self.resample or self.input_size
         return {"format": SPEC_FORMAT if is_new else 1, **asdict(self)}
 
     @classmethod

@@ -13,8 +13,10 @@ from onnx import TensorProto
 
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError, check_choice
 from fcnkit.core.files import PathLike, check_output
+from fcnkit.core.sizes import Size, SizeLike
 from fcnkit.core.spec import EXTRAS, INT8_TARGETS, PRECISIONS, ModelSpec
 from fcnkit.data.finding import photographs
+from fcnkit.export.camera import CLASS_LIST_SUFFIX, Sizing, check_camera, save_class_list
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8.calibration import CalibrationImages, read_tiles
 from fcnkit.export.normalisation_check import check_normalisation
@@ -55,6 +57,8 @@ def export(
     raw: bool = False,
     extra: str | None = None,
     scale: str | None = None,
+    max_side: int | None = None,
+    input_size: SizeLike | None = None,
     options: ImportOptions | None = None,
     check_on: PathLike | None = None,
 ) -> Exported:
@@ -64,6 +68,8 @@ def export(
     beside the file, or is `model.onnx`. INT8 needs `calibrate`, a folder of images, and is made for
     one `target`: "cpu", the default, or "trt". `extra` adds the output "confidence" or "logits".
     `scale` is "frame" or "pixel", and says how to run an image of another size than training's.
+    `max_side` shrinks larger ones. With `input_size`, the file takes frames of that (height, width)
+    and resizes them itself. These three can also be given to an `.onnx` that fcnkit wrote.
     `options` states what another program's file does not hold. `check_on` is labelled data, on
     which no other usual normalisation may be clearly better.
     """
@@ -72,6 +78,9 @@ def export(
         check_choice("--with", extra, EXTRAS)
     if extra and raw:
         raise InputError("--raw gives the scores themselves; drop it, or --with")
+    sizing = Sizing(scale, max_side, None if input_size is None else Size.of(input_size))
+    if sizing.input_size and (raw or extra):
+        raise InputError("--input-size gives only a mask; drop it, or --raw and --with")
     samples = _calibration_images(precision, calibrate, target, raw)
     target = (target or "cpu") if samples else None
     onnxruntime()  # for the check; if it is missing, say so before the slow part
@@ -82,11 +91,21 @@ def export(
         )
     origin = Path(source if isinstance(source, str | os.PathLike) else "model.pt")
     number_type = "" if precision == "fp32" else "-".join(filter(None, (precision, target)))
-    variants = filter(None, ("raw" if raw else extra, number_type))
+    variants = filter(None, ("raw" if raw else extra, number_type, str(sizing.input_size or "")))
     path = Path(output) if output else default_output(origin, *variants)
     if not output and _is_someone_elses(path):
         path = path.with_suffix(".fcnkit.onnx")  # the file of that name is someone's own export
     check_output(path, (".onnx",), origin)
+    if sizing != Sizing() and not spec and (model := _already_exported(origin)):
+        if samples or raw or extra or check_on:
+            raise InputError(
+                f"{origin} is already exported; for int8, --raw, --with or --check-on, start from "
+                "its checkpoint"
+            )
+        stated, notes = sizing.applied((options or ImportOptions()).renamed(model.spec, origin))
+        model = replace(model, name=str(path), spec=stated)
+        model = model if precision == "fp32" else at_precision(model, precision)
+        return _written(model, _check_on_probes(model, origin), notes)
     original: Source
     if spec:
         from fcnkit.importers.module import ModuleSource
@@ -94,11 +113,10 @@ def export(
         original = ModuleSource.from_module(source, spec)
     else:
         original = open_source(origin, options or ImportOptions())
-    if scale is not None:
-        original.spec = replace(original.spec, scale=scale)
+    original.spec, assumed = sizing.applied(original.spec)
 
     checked = [check_normalisation(original, Path(check_on))] if check_on else []
-    converter, notes = Converter(original, str(path), extra), original.notes + checked
+    converter, notes = Converter(original, str(path), extra), original.notes + assumed + checked
     if samples and target:
         model, parity, count = _first_passing_int8(converter, samples, target)
         if count:
@@ -108,8 +126,41 @@ def export(
         parity = check(model, original)
     if precision != "fp32":
         notes.append(_precision_note(model))
+    return _written(model, parity, notes + converter.notes)
+
+
+def _written(model: ModelFile, parity: Parity, notes: list[str]) -> Exported:
+    path = Path(model.name)
+    if model.spec.input_size:
+        class_list = path.with_suffix(CLASS_LIST_SUFFIX)
+        notes = [*notes, check_camera(model), f"its classes and colours are in {class_list}"]
+        save_class_list(model.spec, class_list)
     model.save(path)
-    return Exported(path, model.spec, parity, notes + converter.notes)
+    return Exported(path, model.spec, parity, notes)
+
+
+def _already_exported(path: Path) -> ModelFile | None:
+    """A file of ours that gives masks. A raw one goes through every pass, as anyone's does."""
+    if path.suffix.lower() != ".onnx" or not has_spec(parse_model(path)):
+        return None
+    model = ModelFile.load(path)
+    return None if model.spec.raw else model
+
+
+def _check_on_probes(model: ModelFile, origin: Path) -> Parity:
+    with _as_any_program_runs_it(model) as engine:
+        parity = engine.probe(model.probes)
+    if parity.faults:
+        raise CheckFailedError(
+            f"{model.name} was not written: {'; '.join(parity.faults)}; export {origin} again "
+            "from its checkpoint"
+        )
+    return parity
+
+
+def _as_any_program_runs_it(model: ModelFile) -> CpuEngine:
+    is_half = model.spec.precision == "fp16"
+    return CpuEngine(rounded_like_a_gpu(model) if is_half else model, as_written=True)
 
 
 def _precision_note(model: ModelFile) -> str:
@@ -189,9 +240,7 @@ _REMEDIES = {
 def check(model: ModelFile, original: Source, held_out: Sequence[Path] = ()) -> Parity:
     """The graph as any program would run it, and as the cpu engine does, against the original."""
     precision = model.spec.precision
-    engines = [
-        CpuEngine(rounded_like_a_gpu(model) if precision == "fp16" else model, as_written=True)
-    ]
+    engines = [_as_any_program_runs_it(model)]
     if model.head and precision != "fp16":
         engines.append(CpuEngine(model))
     photos = read_tiles(held_out, model.spec)

@@ -12,18 +12,20 @@ from onnx import ModelProto, TensorProto, helper
 from fcnkit.core.errors import ModelError
 from fcnkit.core.files import PathLike, write_bytes
 from fcnkit.core.spec import ModelSpec
+from fcnkit.runtime.graph.camera import with_camera_ends, without_camera_ends
 from fcnkit.runtime.graph.edit import IMAGE, LOGITS, MASK
 from fcnkit.runtime.graph.head import Head, find_head
 from fcnkit.runtime.probes import Probes
 
 SPEC_KEY, PROBES_KEY, RANGES_KEY = "fcnkit", "fcnkit.probes", "fcnkit.ranges"
+CAMERA_KEY = "fcnkit.camera"
 MAX_MODEL_BYTES = 2**31 - 1  # protobuf's own limit
 
 
 @dataclass(frozen=True)
 class ModelFile:
     name: str  # for messages
-    onnx: ModelProto
+    onnx: ModelProto  # without the resizing that a spec's `input_size` puts in the file
     spec: ModelSpec
     records: dict[str, str] = field(default_factory=dict)  # the other metadata, not yet parsed
 
@@ -38,14 +40,23 @@ class ModelFile:
             )
         spec = ModelSpec.from_dict(parse_json(records.pop(SPEC_KEY), path), path)
         _check_graph(model, spec, path)
+        if spec.input_size or CAMERA_KEY in records:
+            seams = parse_json(records.pop(CAMERA_KEY, "null"), path)
+            try:
+                model = without_camera_ends(model, spec, seams)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise ModelError(f"{path} has been changed ({error}); export it again") from error
         return cls(str(path), model, spec, records)
 
     def save(self, path: PathLike, maker: str = "export") -> None:
-        helper.set_model_props(
-            self.onnx, {SPEC_KEY: json.dumps(self.spec.to_dict()), **self.records}
-        )
-        form = self.spec.precision, self.spec.target, self.spec.raw, self.spec.extra
-        write_bytes(path, self.onnx.SerializeToString(), f"{maker} {form}")
+        spec, graph = self.spec, self.onnx
+        records = {SPEC_KEY: json.dumps(spec.to_dict()), **self.records}
+        kind = f"{maker} {(spec.precision, spec.target, spec.raw, spec.extra)}"
+        if spec.input_size:
+            graph, seams = with_camera_ends(graph, spec, self.head)
+            records[CAMERA_KEY], kind = json.dumps(seams._asdict()), f"{kind} {spec.input_size}"
+        helper.set_model_props(graph, records)
+        write_bytes(path, graph.SerializeToString(), kind)
 
     @cached_property
     def head(self) -> Head | None:

@@ -4,15 +4,11 @@ from numbers import Integral
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.images.arrays import Floats, Pixels, own_rgb, resize_image
-from fcnkit.core.scaling import TILE
 from fcnkit.core.sizes import GRID, MAX_IMAGE_PIXELS, Size, check_max_side
-from fcnkit.core.spec import ModelSpec
+from fcnkit.core.tiling import least_tile, margin_of, tile_for
 from fcnkit.runtime.engines.base import Engine, Run
 from fcnkit.runtime.enlarge import enlarge_mask, enlarge_planes
-from fcnkit.runtime.tiles import least_tile, run_in_tiles
-
-WHOLE_PIXELS = 2048 * 2048  # a larger image is tiled; ResNet-18 needs 300 MB a megapixel
-MARGIN_WITH_POOLING = 128  # no margin makes tiles exact there
+from fcnkit.runtime.tiles import run_in_tiles
 
 
 class Fitter:
@@ -25,7 +21,7 @@ class Fitter:
                 "that; drop max_side and tile (--max-side and --tile)"
             )
         self._scaling, self._tile = spec.scaling.with_max_side(max_side), tile
-        self.margin = MARGIN_WITH_POOLING if spec.margin is None else spec.margin
+        self.margin = margin_of(spec)
         least = least_tile(self.margin)
         if tile is not None and (not isinstance(tile, Integral) or tile < least or tile % GRID):
             raise InputError(
@@ -73,23 +69,8 @@ class Fitter:
         return self._scaling.run_size(size, tiled=bool(self._tile))
 
     def tile_for(self, size: Size) -> Size | None:
-        """None if the image runs whole, or the engine must be left to refuse it."""
-        spec, limits = self._engine.spec, self._engine.limits
-        if spec.fixed_size or not (self._tile or tiles_by_default(spec)):
-            return None
-        side = self._tile or max(size.padded())
-        # A transformer grows slower and less accurate with the image, so it has a smaller tile.
-        whole_pixels = 2 * spec.tile**2 if spec.tile else WHOLE_PIXELS
-        if not self._tile and size.height * size.width > whole_pixels:
-            side = spec.tile or max(TILE, 4 * self.margin)
-        tile = Size(*(min(side, limit) for limit in (limits.max_size if limits else (side, side))))
-        cut = [longest for length, longest in zip(size, tile, strict=True) if length > longest]
-        return tile if cut and min(cut) >= least_tile(self.margin) else None
-
-
-def tiles_by_default(spec: ModelSpec) -> bool:
-    """With no margin, tiles change a network's masks, so the user must have asked for them."""
-    return spec.margin is not None or spec.scale == "pixel"
+        limits = self._engine.limits
+        return tile_for(self._engine.spec, size, self._tile, limits.max_size if limits else None)
 
 
 class _ResizedRun(Run):

@@ -1,52 +1,17 @@
-"""Running a large image as overlapping tiles.
-
-Tiles start on the 32-pixel grid, so each sees what the whole image's run would, but for what lies
-beyond its edge. A pixel is taken only from a tile that holds the model's margin around it.
-"""
+"""Running a large image as overlapping tiles."""
 
 import itertools
 import math
 from collections import deque
-from typing import NamedTuple
 
 import numpy as np
 
 from fcnkit.core.images.arrays import Floats, Pixels
-from fcnkit.core.sizes import GRID, Size, round_up
+from fcnkit.core.sizes import Size
+from fcnkit.core.tiling import Span, spans
 from fcnkit.runtime.engines.base import Engine, FinishedRun, Run
 
 _MAX_SCORES = 1 << 17  # about how many of a class's coarse scores are kept
-
-
-class Span(NamedTuple):
-    """Along one axis."""
-
-    tile: slice  # of the image
-    kept: slice  # of the image
-
-    @property
-    def inner(self) -> slice:
-        """What is kept, within the tile."""
-        return slice(self.kept.start - self.tile.start, self.kept.stop - self.tile.start)
-
-
-def spans(length: int, longest: int, margin: int) -> list[Span]:
-    """As few tiles as will do, all of one padded length, so that a GPU sees one shape."""
-    padded = round_up(length)
-    if padded <= longest:
-        return [Span(slice(0, length), slice(0, length))]
-    count = math.ceil((padded - 2 * margin) / (longest - 2 * margin))
-    side = round_up(math.ceil((padded - 2 * margin) / count)) + 2 * margin
-    starts = [min(place * (side - 2 * margin), padded - side) for place in range(count)]
-    cuts = [0, *((late + early + side) // 2 for early, late in itertools.pairwise(starts)), length]
-    return [
-        Span(slice(start, start + side), slice(*kept))
-        for start, kept in zip(starts, itertools.pairwise(cuts), strict=True)
-    ]
-
-
-def least_tile(margin: int) -> int:
-    return 2 * margin + GRID
 
 
 def run_in_tiles(engine: Engine, rgb: Pixels, tile: Size, margin: int) -> Run:

@@ -46,6 +46,8 @@ def _exported_facts(path: Path) -> dict[str, Any]:
         }
         for end, value in (("input", graph.input[0]), ("output", graph.output[0]))
     }
+    if size := model.spec.input_size:
+        ends["input"]["shape"], ends["output"]["shape"] = [1, *size, 3], [1, *size]
     kind = "bilinear" if head and head.kernel is None else "learned"
     return {
         "kind": "onnx",

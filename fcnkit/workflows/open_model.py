@@ -11,12 +11,12 @@ from fcnkit.core.images.files import read_header
 from fcnkit.core.scaling import Scaling
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
+from fcnkit.core.tiling import tiles_by_default
 from fcnkit.importers.options import NOTHING_STATED, ImportOptions
 from fcnkit.importers.source import WEIGHTS_SUFFIXES, is_pretrained, open_source
 from fcnkit.runtime.engines.base import Engine, EngineFile, EngineOptions
 from fcnkit.runtime.engines.choose import engine_of_file, open_engine
 from fcnkit.runtime.model_file import ModelFile
-from fcnkit.runtime.resize_or_tile import tiles_by_default
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -28,8 +28,7 @@ from fcnkit.workflows.open_model import (
 )
 
 _COMPARED_FIELDS = (
-    "classes", "palette", "mean", "std", "channels", "max_side", "label_ids", "value_range",
-    "bands",
+    "classes", "palette", "mean", "std", "channels", "label_ids", "value_range", "bands",
 )  # fmt: skip
 
 

@@ -34,6 +34,11 @@ def command(
         str | None, Option("--with", help="A second output: confidence or logits.")
     ] = None,
     scale: options.Scale = None,
+    max_side: options.MaxSide = None,
+    input_size: Annotated[
+        str | None,
+        Option(help="HEIGHTxWIDTH of a camera: the file then does all the resizing itself."),
+    ] = None,
     check_on: Annotated[
         Path | None,
         Option(help="Labelled data; refuse if another normalisation is clearly better on it."),
@@ -53,7 +58,8 @@ def command(
         checkpoint = stated.builder_file
     done = export(
         checkpoint, output=output, precision=precision, calibrate=calibrate, target=target,
-        raw=raw, extra=extra, scale=scale, options=stated, check_on=check_on,
+        raw=raw, extra=extra, scale=scale, max_side=max_side, input_size=input_size,
+        options=stated, check_on=check_on,
     )  # fmt: skip
     original = "the original" if checkpoint.suffix.lower() == ".onnx" else "PyTorch"
     for note in done.notes:

@@ -7,6 +7,7 @@ arithmetic is in integers, so the GPU kernel gives the same bytes.
 A model from elsewhere keeps the filter that it was trained with: its spec's `resample`.
 """
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -121,3 +122,21 @@ def _byte_taps(old: int, new: int, resample: str | None, swap: bool) -> Taps:
     channels = (2, 1, 0) if swap else (0, 1, 2)
     bytes_first = (3 * first[:, None] + channels).reshape(-1)
     return Taps(bytes_first, count, None if far is None else far.repeat(3))
+
+
+def filter_weights(
+    old: int, new: int, resample: str | None
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """Any of the filters along one axis, as [tap, new pixel] old pixels and their weights."""
+    if resample not in PILLOW_FILTERS:
+        first, count, far = taps(old, new, resample)
+        weights = np.ones((count, new)) if far is None else np.stack([STEPS - far, far])
+        return first + np.arange(count)[:, None], weights / weights.sum(axis=0)
+    # Pillow's answer to a comb shows its weights, if no window holds two of the teeth.
+    reach = (2 if resample == "bicubic" else 1) * max(old / new, 1)
+    count = min(math.ceil(2 * reach), old)
+    first = ((np.arange(new) + 0.5) * old / new - reach + 0.5).astype(np.intp).clip(0, old - count)
+    places = first + np.arange(count)[:, None]
+    combs = Image.fromarray((np.arange(old) % count == np.arange(count)[:, None]).astype("f4"))
+    answers = np.asarray(combs.resize((new, count), PILLOW_FILTERS[resample]), np.float64)
+    return places, np.take_along_axis(answers, places % count, axis=0)

@@ -97,6 +97,10 @@ def write_cells_to_image(graph: Writer, labels: str, stride: int) -> str:
     return graph.op("Squeeze", image, graph.constant([1]))
 
 
+def head_dtype(scores: str) -> type[np.floating]:
+    return np.float16 if scores.endswith(HALF_SUFFIX) else np.float32
+
+
 def find_head(model: ModelProto, spec: ModelSpec) -> Head | None:
     """The graph's head, only if it is node for node what `write_head` writes.
 
@@ -115,7 +119,7 @@ def find_head(model: ModelProto, spec: ModelSpec) -> Head | None:
         stride = int(scales[3])
     else:
         return None
-    dtype = np.float16 if spec.head_input.endswith(HALF_SUFFIX) else np.float32
+    dtype = head_dtype(spec.head_input)
     head = Head(spec.head_input, classes, stride, kernel, constant_value(model, _BIAS), dtype)
     expected = write_head(head)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}

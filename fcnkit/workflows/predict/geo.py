@@ -7,6 +7,7 @@ import numpy as np
 
 from fcnkit.core.sizes import Size, check_run_size
 from fcnkit.core.spec import ModelSpec
+from fcnkit.core.tiling import spans
 from fcnkit.core.voc import VOID
 from fcnkit.data.geo.mask import BLOCK, GeoMask, Strips, geo_mask
 from fcnkit.data.geo.scene import Scene
@@ -14,7 +15,7 @@ from fcnkit.runtime.engines.base import Engine, FinishedRun
 from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.runtime.resize_or_tile import Fitter
 from fcnkit.runtime.segmentation import Segmentation
-from fcnkit.runtime.tiles import run_in_tiles, spans
+from fcnkit.runtime.tiles import run_in_tiles
 from fcnkit.runtime.uncertainty import Doubt, doubt_of
 
 
