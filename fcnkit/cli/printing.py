@@ -54,12 +54,13 @@ def print_timings(timings: dict[str, Any]) -> None:
     for engine, description in {row["engine"]: row["description"] for row in results}.items():
         print(f"{engine}: {description}")
     columns = {
-        "engine": "engine", "precision": "precision", "size": "HxW", "batch": "batch",
-        "p50_ms": "p50 ms", "p95_ms": "p95 ms", "p99_ms": "p99 ms", "runs": "runs",
-        "images_per_second": "images/s", "load_seconds": "load s", "peak_memory_mb": "peak MB",
+        "engine": "engine", "precision": "precision", "size": "HxW", "run_size": "runs at",
+        "batch": "batch", "p50_ms": "p50 ms", "p95_ms": "p95 ms", "p99_ms": "p99 ms",
+        "runs": "runs", "images_per_second": "images/s", "load_seconds": "load s",
+        "peak_memory_mb": "peak MB",
     }  # fmt: skip
     rows = [[_cell(row[key]) for key in columns] for row in results]
-    print(f"\n{table([list(columns.values()), *rows], text_columns=3)}")
+    print(f"\n{table([list(columns.values()), *rows], text_columns=4)}")
 
 
 def _cell(value: object) -> object:

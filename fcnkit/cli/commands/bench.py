@@ -15,14 +15,18 @@ def command(
         Argument(metavar="[MODEL]", help="[default: the newest .onnx here, or an untrained fcn8s]"),
     ] = None,
     engine: Annotated[
-        list[str] | None, Option(help="trt, cuda, cpu or auto; may be repeated.  [default: auto]")
+        list[str] | None,
+        Option(help="trt, cuda, openvino, cpu or auto; may be repeated.  [default: auto]"),
     ] = None,
     size: Annotated[
-        list[str] | None, Option(help="HEIGHTxWIDTH; may be repeated.  [default: 320x480]")
+        list[str] | None,
+        Option(help="HEIGHTxWIDTH; may be repeated.  [default: the model's own, or 320x480]"),
     ] = None,
+    max_side: options.MaxSide = None,
     batch: Annotated[int, Option(min=1, help="Images in each call.")] = 1,
     precision: Annotated[
-        str | None, Option(help="fp32 or fp16.  [default: the model's own, and fp16 too on a GPU]")
+        str | None,
+        Option(help="fp32, fp16 or bf16.  [default: the model's own, and fp16 too on a GPU]"),
     ] = None,
     image: Annotated[
         Path | None, Option(help="A picture to time, resized.  [default: a busy synthetic one]")
@@ -43,7 +47,7 @@ def command(
     from fcnkit.workflows.bench import Workload, bench
 
     sizes = [Size.parse(text) for text in size or []]
-    workload = Workload(sizes=sizes, batch=batch, seconds=seconds, image=image)
+    workload = Workload(sizes=sizes, batch=batch, seconds=seconds, image=image, max_side=max_side)
     settings = EngineOptions(precision=precision, device=device, threads=threads)
     timings = bench(model, engine or ["auto"], settings, workload, stated)
     (print_json if json else print_timings)(timings)
