@@ -33,7 +33,8 @@ def _draw_panel(axes: Axes, name: str, points: list[Point]) -> None:
     for group, (marker, colour) in _PEER_STYLES.items():
         label = FAMILIES[group].title
         axes.plot(*best_of(group), marker=marker, color=colour, ms=4.5, lw=1, label=label)
-    ours = {"color": _OUR_COLOUR, "marker": "o"}
+    # In steps: a slanted line would pass above peers that none of our models beats.
+    ours = {"color": _OUR_COLOUR, "marker": "o", "drawstyle": "steps-post"}
     axes.plot(*best_of(OURS), **ours, lw=2, label="fcnkit")
     axes.plot(
         *best_of(OURS_UNLABELLED),

@@ -60,5 +60,5 @@ def race_on(data: LabelledSet, peers: list[Peer], images: list[np.ndarray]) -> l
         entrant: partial(lambda run, feed: run(next(feed)), script, itertools.cycle(images))
         for entrant, script in scripts.items()
     }
-    times = race(calls, ROUNDS, TURN_SECONDS, turn_calls=len(images))
+    times = race(calls, ROUNDS, TURN_SECONDS, turn_calls=len(images), warm_up=2)
     return [Point(*entrant, latency.p50_ms) for entrant, latency in times.items()]
