@@ -54,12 +54,15 @@ def onnxruntime_script(theirs: TheirPipeline, photo: np.ndarray) -> Script:
     )
 
 
-def scripts_for(folder: Path, data: Path, photo: np.ndarray, engine: str) -> dict[str, Script]:
+def scripts_for(
+    folder: Path, data: Path, photo: np.ndarray, engines: list[str], precisions: list[str]
+) -> dict[str, Script]:
     theirs = TheirPipeline(folder)
     scripts = {"its library": theirs, "ONNX Runtime stock": onnxruntime_script(theirs, photo)}
-    for precision, calibrate in (("fp32", None), ("int8", data)):
+    for precision, engine in itertools.product(precisions, engines):
         path = folder.with_suffix(f".{precision}.onnx")
         if not path.exists():
+            calibrate = data if precision == "int8" else None
             export(folder, output=path, precision=precision, calibrate=calibrate)
         segment = Segmenter(path, engine)
         scripts[f"{precision} on {segment.engine}"] = lambda image, run=segment: run(image).mask
@@ -84,7 +87,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="labelled images, with train and val")
     parser.add_argument("--only", default="", help="part of a network's name")
-    parser.add_argument("--engine", default="auto")
+    parser.add_argument("--engines", nargs="+", default=["cpu", "openvino"])
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
     parser.add_argument("--keep", type=Path, default=TRAINED / "imports", help="for the models")
     arguments = parser.parse_args()
     torch.set_num_threads(usable_cores())
@@ -97,7 +101,8 @@ def main() -> None:
         if not folder.exists():
             some = train.part(slice(None, None, -(-len(train) // 64)))
             train_and_save(*untrained(name, train.spec.classes, SIDE), some, folder, STEPS)
-        scripts = scripts_for(folder, train.pairs[0].image.parent, photos[0], arguments.engine)
+        images = train.pairs[0].image.parent
+        scripts = scripts_for(folder, images, photos[0], arguments.engines, arguments.precisions)
         masks = {title: np.array([run(each) for each in photos]) for title, run in scripts.items()}
         times = milliseconds(scripts, photos)
         for title, taken in times.items():

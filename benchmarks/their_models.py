@@ -37,10 +37,11 @@ def untrained(name: str, classes: Sequence[str], side: int, **settings: Any) -> 
         backbone = transformers.ConvNextConfig(
             depths=[2, 2, 6, 2], hidden_sizes=[40, 80, 160, 320], out_features=stages
         )
-        settings |= {"backbone_config": backbone, "hidden_size": 128, "auxiliary_in_channels": 160}
+        head = {"hidden_size": 128, "auxiliary_in_channels": 160}
+        settings = {"backbone_config": backbone, **head} | settings
     elif name == "MobileViT":
         widths = {"hidden_sizes": [64, 80, 96], "neck_hidden_sizes": [16, 16, 24, 48, 64, 80, 320]}
-        settings |= {**widths, "expand_ratio": 2.0, "output_stride": 16}
+        settings = {**widths, "expand_ratio": 2.0, "output_stride": 16} | settings
         processor = transformers.MobileViTImageProcessor(size=size, crop_size=size)
     config = getattr(transformers, f"{name}Config")(id2label=dict(enumerate(classes)), **settings)
     return getattr(transformers, f"{name}ForSemanticSegmentation")(config), processor

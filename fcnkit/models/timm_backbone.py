@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fcnkit.core.errors import FcnkitError, InputError, SetupError, require
 from fcnkit.core.spec import Normalisation
 from fcnkit.models.backbones import Backbone, Features
+from fcnkit.models.hub import downloading
 from fcnkit.models.tensor_file import read_tensors
 
 PREFIX = "timm/"
@@ -39,14 +40,20 @@ class TimmBackbone(Backbone):
         self.normalisation = Normalisation(settings["mean"], settings["std"], "rgb")
 
     def load_pretrained(self, file: Path | None) -> None:
-        overlay = {"state_dict": read_tensors(file)} if file else None
+        name = f"{PREFIX}{self._name}"
+        remedy = (
+            "give timm's model.safetensors for it with --weights, or start from scratch with "
+            "--no-pretrained"
+        )
+        if not file:
+            self.net = downloading(name, lambda: self._create(pretrained=True), remedy)
+            return
+        overlay = {"state_dict": read_tensors(file)}
         try:
             self.net = self._create(pretrained=True, pretrained_cfg_overlay=overlay)
-        except Exception as error:  # the hub passes on its HTTP client's own errors
+        except Exception as error:  # the file may hold any tensors
             raise SetupError(
-                f"cannot load the weights of {PREFIX}{self._name} from {file or 'huggingface.co'} "
-                f"({type(error).__name__}); give timm's model.safetensors for it with --weights, "
-                "or start from scratch with --no-pretrained"
+                f"cannot load the weights of {name} from {file} ({type(error).__name__}); {remedy}"
             ) from error
 
     def up_to(self, stride: int) -> nn.ModuleList:

@@ -49,8 +49,8 @@ class Folder:
     def tensors(self) -> Tensors:
         for name in _WEIGHTS:
             files = self._shards(name) or [name]
-            if not self._is_local:
-                download_files(self.name, files, "try again", revision=self.path.name)
+            if not self._is_local:  # the hub warns if no pattern matches, so one always does
+                download_files(self.name, [CONFIG, *files], "try again", revision=self.path.name)
             if files != [name] or self.has(name):
                 return {key: each for file in files for key, each in self._read(file).items()}
         raise ModelError(
