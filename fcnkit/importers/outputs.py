@@ -78,10 +78,11 @@ class OutputForm:
             scores = back.op("Pad", self._write(back, output, image), back.constant(padding))
         else:
             image, scores = IMAGE, self._write(back, output, IMAGE)
-        nodes = [*front.nodes, *model.graph.node, *back.nodes]
+        nodes = [*model.graph.node, *back.nodes]
         for node in nodes:
             node.input[:] = [{source: image, scores: LOGITS}.get(each, each) for each in node.input]
             node.output[:] = [LOGITS if each == scores else each for each in node.output]
+        nodes = [*front.nodes, *nodes]
         inputs, outputs = plain_ends(self.class_count, fixed and fixed.padded(), one_image)
         constants = [*front.constants, *back.constants]
         return assemble(model, nodes, constants, inputs=inputs, outputs=outputs)
@@ -111,9 +112,11 @@ class OutputForm:
         if self.channels == 1:
             background = 1 - output if self.are_probabilities else 0 * output
             output = library.concatenate([background, output], 1)
-        if self.is_resized:
-            output = _resize_rows(output.swapaxes(2, 3), size.width, library).swapaxes(2, 3)
-            output = _resize_rows(output, size.height, library)
+        if self.is_resized and library is np:
+            output = _resize_rows(output.swapaxes(2, 3), size.width).swapaxes(2, 3)
+            output = _resize_rows(output, size.height)
+        elif self.is_resized:
+            output = library.nn.functional.interpolate(output, tuple(size), mode="bilinear")
         return library.log(output.clip(min=LEAST_PROBABILITY)) if self.are_probabilities else output
 
 
@@ -156,10 +159,10 @@ def _is_resized(output_sizes: dict[Size, Size]) -> bool:
     )
 
 
-def _resize_rows(scores: Any, rows: int, library: Any) -> Any:
+def _resize_rows(scores: Any, rows: int) -> Any:
     """Linear interpolation, with align_corners=False."""
     old = scores.shape[2]
     positions = np.clip((np.arange(rows) + 0.5) * old / rows - 0.5, 0, old - 1)
     above = positions.astype(int)
     low, high = scores[:, :, above], scores[:, :, np.minimum(above + 1, old - 1)]
-    return low + (high - low) * library.asarray((positions - above).astype(np.float32)[:, None])
+    return low + (high - low) * (positions - above).astype(np.float32)[:, None]

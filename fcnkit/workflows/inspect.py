@@ -8,6 +8,8 @@ from typing import Any
 
 from onnx import helper
 
+from fcnkit.importers.options import NOTHING_STATED
+from fcnkit.importers.source import open_source
 from fcnkit.runtime.graph.edit import sides
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.open_model import is_checkpoint, read_exported
@@ -15,20 +17,18 @@ from fcnkit.workflows.open_model import is_checkpoint, read_exported
 
 def inspect(path: Path) -> dict[str, Any]:
     facts = _checkpoint_facts(path) if is_checkpoint(path) else _exported_facts(path)
-    return {"file": str(path), "bytes": path.stat().st_size, **facts}
+    return {"file": str(path), "bytes": path.stat().st_size if path.is_file() else None, **facts}
 
 
 def _checkpoint_facts(path: Path) -> dict[str, Any]:
-    from fcnkit.importers.known_checkpoints import open_checkpoint
-    from fcnkit.models.weights import weights_hash
-
-    checkpoint = open_checkpoint(path)
+    source = open_source(path, NOTHING_STATED)
+    assert source.module is not None
     return {
         "kind": "checkpoint",
-        "architecture": asdict(checkpoint.model.architecture),
-        "parameters": sum(each.numel() for each in checkpoint.model.parameters()),
-        **checkpoint.spec.to_dict(),
-        "weights_sha256": weights_hash(checkpoint.model),
+        "architecture": source.checkpoint and asdict(source.checkpoint.model.architecture),
+        "parameters": sum(each.numel() for each in source.module.parameters()),
+        **source.spec.to_dict(),
+        "weights_sha256": source.weights_hash(),
     }
 
 

@@ -22,6 +22,7 @@ ROWS = 2  # of blocks, each of one class
 COLUMNS = 3
 MIN_PROBES = 2  # so that a batch is tried
 MAX_PROBES = 8  # every load runs them
+MAX_PIXELS = 2 * 512 * 512  # of all together, for a network of one large size
 MIN_STEPS = 8
 MAX_STEPS = 40
 MAX_WORK = 2e11  # operations, after which a large network settles for two classes
@@ -34,6 +35,7 @@ def optimise_probes(module: nn.Module, spec: ModelSpec, size: Size) -> Probes:
     random = torch.Generator().manual_seed(0)
     blocks = ROWS * COLUMNS
     count = min(max(-(-len(spec.classes) // blocks), MIN_PROBES), MAX_PROBES)
+    count = min(count, max(MAX_PIXELS // (size.height * size.width), 1))
     classes = torch.randperm(len(spec.classes), generator=random)
     layout = classes[torch.arange(count * blocks) % len(classes)].view(count, 1, ROWS, COLUMNS)
     targets = functional.interpolate(layout.float(), size)[:, 0].long()
