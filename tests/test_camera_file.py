@@ -206,7 +206,6 @@ def test_ends_that_disagree_with_segmenter_are_not_written(tiny, tmp_path, monke
         ({}, ["--input-size", "64x64", "--raw"], "only a mask"),
         ({}, ["--input-size", "4000x4000"], f"{camera.MAX_RUN_PIXELS:,} pixels at most"),
         ({}, ["--max-side", 8], "32 or more"),
-        ({}, ["--max-side", 64, "--with", "logits"], "already exported"),
         ({"fixed_size": (64, 96)}, ["--max-side", 64], "only at 64x96"),
         (
             {"tile": 160, "margin": 32, "fixed_batch": True},

@@ -19,6 +19,7 @@ from fcnkit.core.voc import VOC_CLASSES
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import ImportOptions, export
 from fcnkit.importers.known_checkpoints import open_checkpoint
+from fcnkit.importers.source import open_source
 from fcnkit.measure.verification import CASES
 from fcnkit.models import Checkpoint
 from fcnkit.models.reference import numpy_scores
@@ -154,6 +155,27 @@ def test_the_large_layouts_load_as_their_networks(layout, tmp_path):
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lraspp_mobilenet_v3_large",
+        "deeplabv3_mobilenet_v3_large",
+        heavy("deeplabv3_resnet50"),
+        heavy("deeplabv3_resnet101"),
+    ],
+)
+def test_torchvision_builds_its_other_networks(name, tmp_path):
+    build = partial(getattr(theirs.segmentation, name), num_classes=21, **theirs.NO_WEIGHTS)
+    network, image = made(partial(build, aux_loss="deeplab" in name)), picture((32, 64))
+    torch.save({"model": prefixed("module.")(network.state_dict())}, tmp_path / "a.pth")
+    source, expected = (
+        open_source(tmp_path / "a.pth", ImportOptions()),
+        their_output(network, image),
+    )
+    assert np.abs(source.scores(image[None]) - expected.numpy()).max() < 1e-3 * expected.abs().max()
+    assert source.spec.classes == VOC_CLASSES
+
+
 def test_a_tutorial_checkpoint_in_half_works_wherever_ours_do(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr("fcnkit.train.run._Run._collapse", lambda *_: None)
     network, path = made(partial(theirs.tutorial, 21)).half(), tmp_path / "d2l.safetensors"
@@ -225,11 +247,12 @@ def test_a_stated_normalisation():
 
 
 @pytest.mark.parametrize("name", ["unet", *map(heavy, ["HomeMade", "deeplab", "lraspp"])])
-def test_from_a_function_to_int8_and_tensorrt(name, tmp_path, monkeypatch):
+def test_from_weights_to_int8_and_tensorrt(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     draw_shapes(tmp_path / "photos", {"train": 16}, Size(96, 128))
     network = made(getattr(theirs, name))
-    if name in ("deeplab", "lraspp"):
+    is_known = name in ("deeplab", "lraspp")
+    if is_known:
         torch.manual_seed(0)
         network = getattr(theirs, name)().eval()
         network.backbone.load_state_dict(imagenet_backbone("mobilenetv3").features.state_dict())
@@ -237,12 +260,12 @@ def test_from_a_function_to_int8_and_tensorrt(name, tmp_path, monkeypatch):
             if isinstance(layer, torch.nn.Conv2d):
                 torch.nn.init.kaiming_normal_(layer.weight)
     torch.save(network.state_dict(), "w.pt")
-    built = ["--from", f"{theirs.__file__}:{name}"]
-    fcnkit("export", "w.pt", *built, "--mean", "imagenet")
+    built = [] if is_known else ["--from", f"{theirs.__file__}:{name}", "--mean", "imagenet"]
+    fcnkit("export", "w.pt", *built)
     assert_their_masks("w.onnx", network)
     assert fcnkit("verify", "w.onnx", "--reference", "w.pt", *built, "--json").json["passed"]
     int8 = ["--precision", "int8", "--calibrate", "photos"]
-    fcnkit("export", "w.pt", *built, "--mean", "imagenet", *int8)
+    fcnkit("export", "w.pt", *built, *int8)
     fcnkit("verify", "w.int8-cpu.onnx")
     pytest.importorskip("tensorrt_rtx")
     fcnkit("build", "w.onnx", "--engine", "trt", "--precision", "fp16")
@@ -344,7 +367,8 @@ def test_a_bgr_graph_with_weights_apart_needs_no_torch(tmp_path):
     )
     assert program("verify", "o.onnx", "--reference", "t.onnx").endswith("passed\n")
     assert_their_masks(tmp_path / "o.onnx", network, caffe)
-    assert "already exported" in fcnkit("export", tmp_path / "o.onnx", status=2).err
+    program("export", "o.onnx", "--with", "confidence")
+    assert_their_masks(tmp_path / "o.confidence.onnx", network, caffe)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -117,6 +117,8 @@ class Converter:
 
 
 def _make_probes(source: Source, size: Size) -> Probes:
+    if source.probes:
+        return source.probes
     if source.module is None:
         return search_probes(source.scores, size)
     from fcnkit.export.probes.gradient_descent import optimise_probes

@@ -96,12 +96,8 @@ def export(
     if not output and _is_someone_elses(path):
         path = path.with_suffix(".fcnkit.onnx")  # the file of that name is someone's own export
     check_output(path, (".onnx",), origin)
-    if sizing != Sizing() and not spec and (model := _already_exported(origin)):
-        if samples or raw or extra or check_on:
-            raise InputError(
-                f"{origin} is already exported; for int8, --raw, --with or --check-on, start from "
-                "its checkpoint"
-            )
+    keeps_the_graph = not (spec or samples or raw or extra or check_on)
+    if sizing != Sizing() and keeps_the_graph and (model := _already_exported(origin)):
         stated, notes = sizing.applied((options or ImportOptions()).renamed(model.spec, origin))
         model = replace(model, name=str(path), spec=stated)
         model = model if precision == "fp32" else at_precision(model, precision)

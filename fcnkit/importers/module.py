@@ -39,6 +39,8 @@ _KEEP_PROBABILITIES = (
 
 
 class ModuleSource:
+    probes = None
+
     def __init__(
         self,
         module: nn.Module,

@@ -12,6 +12,7 @@ from onnx import AttributeProto, ModelProto, TensorProto, ValueInfoProto, inline
 from fcnkit.core.errors import CheckFailedError, InputError, ModelError
 from fcnkit.core.images.arrays import Floats, Pixels, pad
 from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.importers.options import ImportOptions
 from fcnkit.importers.outputs import (
     MAIN_OUTPUTS,
@@ -21,7 +22,6 @@ from fcnkit.importers.outputs import (
     main_output_index,
 )
 from fcnkit.runtime.graph.edit import OPSET, assemble, sides
-from fcnkit.runtime.model_file import ModelFile, has_spec, parse_model
 from fcnkit.runtime.ort import onnxruntime, open_session, session_options, translated_errors
 
 # Operators that may follow a sigmoid or softmax.
@@ -33,13 +33,13 @@ _COMBINE = ("Add", "Sub", "Div", "Mul", "Mean", "Sum", "Concat", "ReduceMean")  
 
 
 class GraphSource:
-    module = checkpoint = None
+    module = checkpoint = probes = None
     notes: list[str]
 
-    def __init__(self, path: Path, options: ImportOptions) -> None:
+    def __init__(self, model: ModelProto, path: Path, options: ImportOptions) -> None:
         if options.builder or options.arch or options.resize:
             raise InputError(f"{path} is a whole graph; drop --from, --arch and --resize")
-        self._path, self._model = path, _load(path)
+        self._path, self._model = path, _with_weights(model, path)
         self._input = _image_input(self._model, path)
         self._session = open_session(self._model.SerializeToString(), str(path))
         batch, _, height, width = _fixed_sides(self._input)
@@ -62,10 +62,7 @@ class GraphSource:
         in_range = all(map(could_be_probabilities, outputs.values()))
         are_probabilities = in_range and _ends_in_probabilities(self._model, self._output)
         self._form = OutputForm.of(shapes, are_probabilities, chosen)
-        if has_spec(self._model):
-            spec, self.notes = options.renamed(ModelFile.load(path).spec, path), []
-        else:
-            spec, self.notes = options.spec(self._form.class_count)
+        spec, self.notes = options.spec(self._form.class_count)
         self.notes += self._form.notes
         if fixed:
             self.notes.append(f"size: fixed at {fixed.spelled_out()}; images are stretched to it")
@@ -76,8 +73,7 @@ class GraphSource:
         spec, (height, width) = self.spec, images.shape[1:3]
         if not spec.fixed_size:
             images = pad(images, spec.padding)
-        ordered = images[..., ::-1] if spec.channels == "bgr" else images
-        inputs = ((ordered / 255 - spec.mean) / spec.std).transpose(0, 3, 1, 2).astype(np.float32)
+        inputs = normalised(images, spec)
         outputs = np.concatenate([self._run(each[None], self._output) for each in inputs])
         return self._form.scores(outputs, Size(*inputs.shape[2:]))[:, :, :height, :width]
 
@@ -87,7 +83,7 @@ class GraphSource:
     def plain_graph(self) -> ModelProto:
         model = _folded(_upgraded(self._model, self._path), self._path)
         _check_operators(model, self._path)
-        names = _rename_tensors(model)
+        names = rename_tensors(model)
         ends = names[self._input.name], names[self._output]
         return self._form.plain_graph(model, *ends, self._fixed, self.spec.fixed_batch)
 
@@ -112,8 +108,13 @@ class GraphSource:
             return False
 
 
-def _load(path: Path) -> ModelProto:
-    model = parse_model(path)
+def normalised(images: Pixels, spec: ModelSpec) -> Floats:
+    """NxHxWx3 RGB bytes as the network takes them. No code is shared with the runtime."""
+    ordered = images[..., ::-1] if spec.channels == "bgr" else images
+    return ((ordered / 255 - spec.mean) / spec.std).transpose(0, 3, 1, 2).astype(np.float32)
+
+
+def _with_weights(model: ModelProto, path: Path) -> ModelProto:
     try:
         onnx.load_external_data_for_model(model, str(path.parent))  # it keeps within that folder
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
@@ -134,11 +135,9 @@ def _image_input(model: ModelProto, path: Path) -> ValueInfoProto:
     is_image = len(shape) == 4 and shape[0] <= 1 and shape[1] in (0, 3)
     if not is_image or inputs[0].type.tensor_type.elem_type != TensorProto.FLOAT:
         found = ", ".join(onnx.helper.printable_value_info(each) for each in inputs)
-        is_ours = has_spec(model)
-        remedy = "it is already exported; start from its checkpoint" if is_ours else "export it so"
         raise ModelError(
             f"{path} takes {found}; it must take one float32 input, Nx3xHxW, with a batch that is "
-            f"1 or dynamic: {remedy}"
+            "1 or dynamic: export it so"
         )
     return inputs[0]
 
@@ -178,7 +177,7 @@ def _check_operators(model: ModelProto, path: Path) -> None:
             )
 
 
-def _rename_tensors(model: ModelProto) -> dict[str, str]:
+def rename_tensors(model: ModelProto) -> dict[str, str]:
     """So that no name clashes with ours. Returns the new name for each old one."""
     names = {"": ""}
     for index, node in enumerate(model.graph.node):

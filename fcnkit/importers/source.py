@@ -9,8 +9,11 @@ from onnx import ModelProto
 
 from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.core.spec import ModelSpec
+from fcnkit.importers.exported import ExportedSource
 from fcnkit.importers.onnx_graph import GraphSource
 from fcnkit.importers.options import ImportOptions
+from fcnkit.runtime.model_file import has_spec, parse_model
+from fcnkit.runtime.probes import Probes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -33,6 +36,10 @@ class Source(Protocol):
     @property
     def checkpoint(self) -> "Checkpoint | None":
         """If the network is one that fcnkit builds itself, and so can save."""
+
+    @property
+    def probes(self) -> Probes | None:
+        """If it has its own already."""
 
     def scores(self, images: Pixels) -> Floats:
         """The original's NxCxHxW scores for RGB bytes, with preprocessing of its own."""
@@ -61,7 +68,10 @@ def is_pretrained(path: Path) -> bool:
 def open_source(path: Path, options: ImportOptions) -> Source:
     """The one way in for anything that can be exported."""
     if path.suffix.lower() == ".onnx":
-        return GraphSource(path, options)
+        model = parse_model(path)
+        if has_spec(model):
+            return ExportedSource(path, options)
+        return GraphSource(model, path, options)
     import fcnkit.models  # noqa: F401  (names the extra to install, if PyTorch is missing)
     from fcnkit.importers.torch_sources import open_torch_source
 
