@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,7 +15,7 @@ from fcnkit.export import ImportOptions
 from fcnkit.export.pipeline import default_output
 from fcnkit.importers.source import open_source
 from fcnkit.models.weights import download
-from tests.helpers import fcnkit
+from tests.helpers import CHECKOUT, fcnkit, run
 from tests.saved_models import change_json, save_untrained
 
 NAME = "someone/tiny-v1.5"
@@ -95,6 +96,15 @@ def test_a_name_opens_after_passing_errors_and_then_offline(hub, monkeypatch):
     assert default_output(Path(NAME)) == Path("tiny-v1.5.onnx")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert weights_hash(NAME) == weights_hash(hub.folder)
+
+
+def test_a_download_in_a_fresh_process(hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", constants.ENDPOINT)
+    monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    script = f"from fcnkit.models.weights import download; print(download({NAME!r}))"
+    found = Path(run(sys.executable, "-c", script, folder=CHECKOUT).strip())
+    assert found.read_bytes() == (hub.folder / "model.safetensors").read_bytes()
 
 
 def test_a_lasting_error_and_a_missing_model_are_told_apart(hub):

@@ -39,7 +39,7 @@ def downloading(name: str, call: Callable[[], _Result], remedy: str) -> _Result:
 
     The hub's client repeats only the request for a file's size, not that for a list or a file.
     """
-    cache, waits = _hub().constants.HF_HUB_CACHE, list(RETRY_SECONDS)
+    cache, waits = _hub(".constants").HF_HUB_CACHE, list(RETRY_SECONDS)
     while True:
         try:
             return call()
@@ -66,5 +66,6 @@ def _status_and_cause(error: BaseException) -> tuple[int | None, str]:
     return _status_and_cause(error.__cause__) if error.__cause__ else (None, first_line(error))
 
 
-def _hub() -> Any:
-    return require("huggingface_hub", extra="train", purpose="Downloading a model")
+def _hub(submodule: str = "") -> Any:
+    """The package is lazy, and does not import its submodules."""
+    return require(f"huggingface_hub{submodule}", extra="train", purpose="Downloading a model")
