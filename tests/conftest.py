@@ -16,7 +16,7 @@ from fcnkit.export import export
 from fcnkit.models import Architecture
 from fcnkit.runtime.engines.gpu import device
 from fcnkit.workflows.tiny_model import tiny_model
-from tests.helpers import CHECKOUT, lively_checkpoint, run, skip_with_a_gpu
+from tests.helpers import CHECKOUT, lively_checkpoint, run, skip_with_a_gpu, skip_without
 
 # Each parallel worker keeps to its own cores, or their libraries' threads would fight over them.
 if (WORKER := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -56,6 +56,12 @@ def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("tiny") / "tiny.onnx"
     tiny_model().save(path)
     return path
+
+
+@pytest.fixture(params=["cpu", "openvino"])
+def cpu_engine(request):
+    skip_without(request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The cpu engine's threads."""
+"""The CPU engines' threads."""
 
 import os
 import threading
@@ -35,10 +35,10 @@ def test_threads_follow_affinity_and_container_limits(files, cores, tmp_path, mo
 
 
 @pytest.mark.parametrize("threads", [1, 2, 8])
-def test_a_stream_side_by_side_gives_the_same_masks_and_leaves_no_thread(tiny, threads):
-    frames = [noise((40 + seed, 70), seed) for seed in range(12)]
+def test_a_stream_side_by_side_gives_the_same_masks_and_leaves_no_thread(tiny, cpu_engine, threads):
+    frames = [noise((33 + seed, 70), seed) for seed in range(30)]
     before = set(threading.enumerate())
-    with Segmenter(tiny, "cpu", threads=threads) as segment:
+    with Segmenter(tiny, cpu_engine, threads=threads) as segment:
         for frame, result in zip(frames, segment.stream(frames), strict=True):
             assert np.array_equal(result.mask, segment(frame).mask)
     assert set(threading.enumerate()) <= before

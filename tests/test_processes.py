@@ -29,7 +29,7 @@ def segment_for_ever(segment, size, drop_stale=False):
 """
 
 FORK = """
-segment = Segmenter(sys.argv[1], "cpu", threads=int(sys.argv[2]))
+segment = Segmenter(*sys.argv[1:3], threads=int(sys.argv[3]))
 expected = segment(image).mask
 under_way = segment.stream([image] * 20)
 live = segment.stream(itertools.repeat(image), drop_stale=True)
@@ -65,22 +65,22 @@ def python(program, *arguments):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 @pytest.mark.parametrize("threads", [2, 8])  # with 8, each lane has a pool of its own
-def test_a_forked_child_can_run_close_or_exit(tiny, threads):
-    python(FORK, tiny, threads)
+def test_a_forked_child_can_run_close_or_exit(tiny, cpu_engine, threads):
+    python(FORK, tiny, cpu_engine, threads)
 
 
 @pytest.mark.parametrize("drop_stale", [False, True])
-def test_exit_while_daemon_threads_segment(tiny, drop_stale):
+def test_exit_while_daemon_threads_segment(tiny, cpu_engine, drop_stale):
     program = f"""
 for _ in range(3):
-    segment_for_ever(Segmenter(sys.argv[1], "cpu", threads=1), 1024, {drop_stale})
+    segment_for_ever(Segmenter(*sys.argv[1:], threads=1), 1024, {drop_stale})
 """
-    python(program, tiny)
+    python(program, tiny, cpu_engine)
 
 
-def test_a_pickle_holds_the_path_and_every_option(tiny, monkeypatch, tmp_path):
+def test_a_pickle_holds_the_path_and_every_option(tiny, cpu_engine, monkeypatch, tmp_path):
     monkeypatch.chdir(tiny.parent)
-    segment = Segmenter(tiny.name, "cpu", channels="bgr", max_side=64)
+    segment = Segmenter(tiny.name, cpu_engine, channels="bgr", max_side=64)
     stored = pickle.dumps(segment)
     monkeypatch.chdir(tmp_path)
     image = noise((90, 120), 0)

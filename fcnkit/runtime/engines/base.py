@@ -77,6 +77,7 @@ class EngineOptions:
     # What is about to be run whole. An engine that is built for a range of sizes makes room for it.
     run_sizes: Iterable[Size] = ()
     run_batch: int = 1
+    is_brief: bool = False  # so few images will be run that the time to start counts most
     check_probes: bool = True  # every engine but `cpu` must pass them before it is used
 
     def __post_init__(self) -> None:
@@ -151,6 +152,7 @@ class Engine(ABC):
     precisions: ClassVar[tuple[str, ...]] = ("fp32",)  # those that it computes in, highest first
     int8_targets: ClassVar[tuple[str, ...]] = ()  # the forms of INT8 that it runs, best first
     file_suffixes: ClassVar[tuple[str, ...]] = ()  # of its own files, if it builds any
+    is_optional: ClassVar[bool] = False  # `auto` passes over it if it cannot run a model right
     runs_in_flight = 1  # how many a stream should start before it waits for one
     keeps_scores = False  # for `Run.scores`; that costs memory, and on a GPU a copy
     spec: ModelSpec
@@ -167,6 +169,11 @@ class Engine(ABC):
     def precisions_here(cls) -> tuple[str, ...]:
         """Those of `precisions` that this machine has the hardware for."""
         return cls.precisions
+
+    @classmethod
+    def is_preferred(cls, options: EngineOptions) -> bool:
+        """If not, `auto` tries it only after the others."""
+        return True
 
     @classmethod
     def open(cls, model: ModelFile, options: EngineOptions) -> "Engine":

@@ -6,7 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fcnkit.core.errors import CheckFailedError, InputError, SetupError, check_choice
+from fcnkit.core.errors import (
+    CheckFailedError,
+    FcnkitError,
+    InputError,
+    ModelError,
+    SetupError,
+    check_choice,
+)
 from fcnkit.core.files import PathLike
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
@@ -15,8 +22,9 @@ from fcnkit.runtime.engines.cuda import CudaEngine
 from fcnkit.runtime.engines.tensorrt.engine import TrtEngine
 from fcnkit.runtime.model_file import ModelFile
 
+# The fastest first.
 ENGINES: dict[str, type[Engine]] = {
-    each.name: each for each in (TrtEngine, CudaEngine, CpuEngine, OpenVinoEngine)
+    each.name: each for each in (TrtEngine, CudaEngine, OpenVinoEngine, CpuEngine)
 }
 
 log = logging.getLogger("fcnkit")
@@ -56,44 +64,58 @@ def open_engine(model: PathLike | ModelFile, name: str, options: EngineOptions) 
                 )
             return owner.open_file(Path(model), options)
         model = ModelFile.load(model)
+    if name != "auto":
+        ENGINES[name].check_takes(model.spec, options.precision)
+        ENGINES[name].require(options.device)
+    if tuned := _open_as_tuned(model, name, options):
+        return tuned
     if name == "auto":
-        return _open_as_tuned(model, name, options) or _open_first_that_runs(model, options)
-    ENGINES[name].check_takes(model.spec, options.precision)
-    ENGINES[name].require(options.device)
-    return _open_as_tuned(model, name, options) or ENGINES[name].open(model, options)
+        return _open_first_that_runs(model, options)
+    return ENGINES[name].open(model, options)
 
 
 def _open_as_tuned(model: ModelFile, name: str, options: EngineOptions) -> Engine | None:
-    """On the engine and at the precision that the spec prefers, unless the caller chose others."""
+    """On the spec's engine and at its precision, unless the caller chose, or they fail here."""
     spec = model.spec
-    precision = options.precision or spec.run_precision
-    if not spec.engine or name not in ("auto", spec.engine):
+    if not spec.engine or options.precision or name not in ("auto", spec.engine):
         return None
-    if name != "auto" and precision == options.precision:  # nothing is left to the spec
+    if name != "auto" and not spec.run_precision:  # nothing is left to the spec
         return None
     try:
         kind = engine_named(spec.engine)
-        kind.check_takes(spec, precision)
+        kind.check_takes(spec, spec.run_precision)
         kind.require(options.device, quick=True)
-        return kind.open(model, replace(options, precision=precision))
+        return kind.open(model, replace(options, precision=spec.run_precision))
     except (SetupError, InputError, CheckFailedError) as error:
         tuned = " in ".join(filter(None, (spec.engine, spec.run_precision)))
-        log.warning("%s was tuned for %s, and will be slower here: %s", model.name, tuned, error)
+        log.warning("%s was tuned for %s, and may be slower here: %s", model.name, tuned, error)
         return None
 
 
 def _open_first_that_runs(model: ModelFile, options: EngineOptions) -> Engine:
-    passed_over = []
-    for kind in (each for each in ENGINES.values() if each.takes(model.spec, options.precision)):
-        level = logging.DEBUG
+    kinds = [each for each in ENGINES.values() if each.takes(model.spec, options.precision)]
+    if not kinds:
+        raise InputError(f"no engine runs {model.name} in {options.precision}; drop the precision")
+    lacks: list[str] = []
+    failures: dict[str, FcnkitError] = {}  # of engines that have all they need, so these are news
+    for kind in sorted(kinds, key=lambda each: not each.is_preferred(options)):
         try:
             kind.require(options.device, quick=True)
-            level = logging.WARNING  # it is installed and has its GPU, so a failure is news
-            engine = kind.open(model, options)
         except SetupError as error:
-            log.log(level, "auto passed over %s: %s", kind.name, error)
-            passed_over.append(f"\n  {error}")
-        else:
-            log.info("auto took the %s engine: %s", kind.name, engine.description)
-            return engine
-    raise SetupError(f"no engine can run here:{''.join(passed_over)}")
+            log.debug("auto passed over %s: %s", kind.name, error)
+            lacks.append(str(error))
+            continue
+        try:
+            engine = kind.open(model, options)
+        except (SetupError, ModelError, CheckFailedError) as error:
+            if not (kind.is_optional or isinstance(error, SetupError)):
+                raise
+            failures[kind.name] = error
+            continue
+        for name, failure in failures.items():
+            log.warning("auto passed over %s: %s", name, failure)
+        log.info("auto took the %s engine: %s", kind.name, engine.description)
+        return engine
+    if failures:
+        raise next(iter(failures.values()))
+    raise SetupError("\n  ".join(["no engine can run here:", *lacks]))

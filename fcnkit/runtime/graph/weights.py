@@ -24,7 +24,7 @@ def split_weights(model: ModelProto, outputs: Sequence[ValueInfoProto] | None = 
     arrays, stubs = {}, []
     for tensor in model.graph.initializer:
         if math.prod(tensor.dims) >= _LARGE_TENSOR and tensor.data_type in _PLAIN_TYPES:
-            arrays[tensor.name] = numpy_helper.to_array(tensor).copy()  # OpenVINO wants it writable
+            arrays[tensor.name] = numpy_helper.to_array(tensor)
             stub = TensorProto(
                 name=tensor.name,
                 dims=tensor.dims,

@@ -30,6 +30,7 @@ from fcnkit.workflows.predict.outputs import (
 if TYPE_CHECKING:
     from fcnkit.workflows.predict.prelabels import Prelabels
 
+FEW_IMAGES = 100  # which the engine that starts soonest finishes first
 _SCENE_OVERLAY_SIDE = 4096
 
 
@@ -69,6 +70,7 @@ def predict(
 
         rasterio()
     sizes = sizes_of([*outputs, *scenes])
+    options = replace(options, is_brief=len(outputs) <= FEW_IMAGES and not (videos or scenes))
     opened = open_model(model, engine, options, sizes, max_side, tile, stated)
     settings: dict[str, Any] = {"max_side": max_side, "tile": tile}
     with opened, Segmenter(opened, bands=bands, uncertainty=uncertainty, **settings) as segment:

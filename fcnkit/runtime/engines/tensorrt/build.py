@@ -15,7 +15,7 @@ from fcnkit.core.errors import InputError, ModelError
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.gpu.device import Gpu
 from fcnkit.runtime.engines.gpu.onnx_graph import gpu_graph
-from fcnkit.runtime.engines.tensorrt.cache import read_entry, write_entry
+from fcnkit.runtime.engines.tensorrt.cache import CACHE
 from fcnkit.runtime.engines.tensorrt.files import ANY_RTX_GPU, BuiltEngine, Fingerprint
 from fcnkit.runtime.engines.tensorrt.library import TensorRT
 from fcnkit.runtime.engines.tensorrt.profile import Profile
@@ -95,12 +95,13 @@ def build_engine(
 
         # TensorRT-RTX times nothing while it builds, and a timing cache makes it ask for a GPU.
         timings_key = ["timings", marks.machine]
-        timings = None if trt.is_rtx else config.create_timing_cache(read_entry(timings_key) or b"")
-        if timings is not None:
+        timings = None
+        if not trt.is_rtx:
+            timings = config.create_timing_cache(bytes(CACHE.read(timings_key) or b""))
             config.set_timing_cache(timings, ignore_mismatch=False)
         plan = trt.check(builder.build_serialized_network(network, config), f"build {model.name}")
         if timings is not None:
-            write_entry(timings_key, bytes(timings.serialize()))
+            CACHE.write(timings_key, bytes(timings.serialize()))
     name = Path(model.name).name
     return BuiltEngine(bytes(plan), marks, model.spec, model.probes, name, head_stride)
 

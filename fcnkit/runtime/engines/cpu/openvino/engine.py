@@ -1,24 +1,26 @@
 """The `openvino` engine: OpenVINO's CPU plugin."""
 
+import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from onnx import ModelProto
 
-from fcnkit.core.errors import InputError, SetupError
+from fcnkit.core.errors import CheckFailedError, InputError, SetupError
 from fcnkit.core.images.arrays import Floats, Pixels
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.cpu.base import BaseCpuEngine
 from fcnkit.runtime.engines.cpu.openvino import library
+from fcnkit.runtime.engines.cpu.openvino.cache import cached_model
 from fcnkit.runtime.engines.cpu.openvino.library import Compiled, Settings
 from fcnkit.runtime.engines.cpu.openvino.network import Network
 from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.graph.edit import sides
 from fcnkit.runtime.graph.weights import SplitGraph, split_weights
-from fcnkit.runtime.model_file import ModelFile
+from fcnkit.runtime.model_file import PROBES_KEY, ModelFile
 
 
 class OpenVinoEngine(BaseCpuEngine):
@@ -27,6 +29,7 @@ class OpenVinoEngine(BaseCpuEngine):
     name = "openvino"
     precisions = ("fp32", "bf16", "int8")
     int8_targets = ("cpu",)
+    is_optional = True
 
     @classmethod
     def needs(cls, device: int) -> list[Callable[[], object]]:
@@ -37,24 +40,41 @@ class OpenVinoEngine(BaseCpuEngine):
         return tuple(each for each in cls.precisions if each != "bf16" or library.has_bf16())
 
     @classmethod
-    def open(cls, model: ModelFile, options: EngineOptions) -> "OpenVinoEngine":
-        if options.precision != "bf16":
-            engine = cls(at_precision(model, options.precision), options.threads)
-        else:
-            engine = cls(model, options.threads, bf16=True)
-        if options.check_probes:
-            engine.require_probes(model.probes, model.name)
-        return engine
+    def is_preferred(cls, options: EngineOptions) -> bool:
+        """It starts later than the `cpu` engine, and has been timed beside it only on x86."""
+        return not options.is_brief and platform.machine().lower() in ("x86_64", "amd64")
 
-    def __init__(self, model: ModelFile, threads: int | None = None, *, bf16: bool = False) -> None:
+    @classmethod
+    def open(cls, model: ModelFile, options: EngineOptions) -> "OpenVinoEngine":
+        bf16 = options.precision == "bf16"
+        model = model if bf16 else at_precision(model, options.precision)
+
+        def opened(cached: bool) -> "OpenVinoEngine":
+            engine = cls(model, options.threads, bf16=bf16, cached=cached)
+            if options.check_probes:
+                engine.require_probes(model.probes, model.name)
+            return engine
+
+        with suppress(CheckFailedError):  # no cache entry has the last word
+            return opened(cached=PROBES_KEY in model.records)  # without probes, it is only a trial
+        return opened(cached=False)
+
+    def __init__(
+        self,
+        model: ModelFile,
+        threads: int | None = None,
+        *,
+        bf16: bool = False,
+        cached: bool = False,
+    ) -> None:
         if bf16 and model.spec.precision == "fp16":
             raise InputError(f"{model.name} is fp16, and cannot become bf16; use the fp32 export")
         if bf16 and not library.has_bf16():
             raise SetupError(
-                "this processor has no bf16 that OpenVINO can use (on x86, AVX512-BF16 or AMX); "
-                "drop the precision, or export the model as INT8"
+                f"the precision is bf16, which this processor ({library.processor()[0]}) does not "
+                "have; drop it, or export the model as INT8"
             )
-        self._bf16, self._warming_up = bf16, False
+        self._bf16, self._cached, self._warming_up = bf16, cached, False
         super().__init__(model, threads)
         if bf16 and model.spec.precision == "fp32":
             self.spec = replace(model.spec, precision="bf16")
@@ -74,7 +94,14 @@ class OpenVinoEngine(BaseCpuEngine):
         shape = sides(graph.onnx.graph.input[0])
         fixed = tuple(side for side in shape if isinstance(side, int) and side)
         general = Settings(self._bf16, self._threads, shape=fixed if len(fixed) == 4 else None)
-        self._network: Any = Network(partial(Compiled, graph, name=self._name), general)
+        name, cached = self._name, self._cached
+
+        def compile_with(settings: Settings) -> Compiled:
+            """A cached model takes more memory, so only the one that opening waits for is."""
+            make = cached_model if cached and settings == general else Compiled
+            return make(graph, settings, name)
+
+        self._network: Any = Network(compile_with, general)
         self._network.general()
 
     def _load_tail(self, graph: ModelProto) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ import queue
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from fcnkit.runtime.process import NO_FORK, native_call, never_free_after_fork
 
 Shape = tuple[int, ...]
 _TELEMETRY = "openvino_telemetry"
+_PRECISION = "INFERENCE_PRECISION_HINT"
+_KERNELS_KEPT = 500  # of each kind, which serves some 20 shapes; each shape adds megabytes
 
 
 @cache
@@ -42,10 +44,16 @@ def version() -> str:
 
 
 @cache
-def has_bf16() -> bool:
-    """In hardware. Without it OpenVINO emulates bf16 or ignores the request, with no error."""
+def processor() -> tuple[str, list[str]]:
+    """Its name, and the kinds of arithmetic that it has in hardware."""
     with NO_FORK, translated_errors("find the processor"):
-        return "BF16" in openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        ask = partial(openvino().Core().get_property, "CPU")
+        return ask("FULL_DEVICE_NAME"), ask("OPTIMIZATION_CAPABILITIES")
+
+
+def has_bf16() -> bool:
+    """Without it OpenVINO emulates bf16 or ignores the request, with no error."""
+    return "BF16" in processor()[1]
 
 
 class Settings(NamedTuple):
@@ -57,11 +65,12 @@ class Settings(NamedTuple):
     def config(self) -> dict[str, Any]:
         return {
             # Left alone, it would run fp32 in bf16 where x86 has that, and in fp16 on ARM.
-            "INFERENCE_PRECISION_HINT": "bf16" if self.bf16 else "f32",
+            _PRECISION: "bf16" if self.bf16 else "f32",
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # round only what the graph says to round
             "INFERENCE_NUM_THREADS": self.threads,
             "NUM_STREAMS": self.streams,
             "ENABLE_CPU_PINNING": False,  # every process would pin itself to the same cores
+            "CPU_RUNTIME_CACHE_CAPACITY": str(_KERNELS_KEPT),
         }
 
 
@@ -77,31 +86,53 @@ def read_graph(graph: SplitGraph) -> Any:
     model = ov.Core().read_model(bare.SerializeToString())
     parameters, count = model.get_parameters(), len(graph.onnx.graph.input)
     for parameter, value in zip(parameters[count:], bare.graph.input[count:], strict=True):
-        constant = ov.op.Constant(graph.weights[value.name], shared_memory=True)
+        # It shares only writable memory. The copy replaces the original, so it is made once.
+        weight = graph.weights[value.name] = np.require(graph.weights[value.name], None, ["W"])
+        constant = ov.op.Constant(weight, shared_memory=True)
         for reader in parameter.output(0).get_target_inputs():
             reader.replace_source_output(constant.output(0))
     return ov.Model(model.get_results(), parameters[:count])
 
 
+def compile_graph(graph: SplitGraph, settings: Settings) -> Any:
+    """With a Core of its own. A shared one would keep a freed model's threads for the next model,
+    and in a forked child that one would wait for them for ever."""
+    model = read_graph(graph)
+    if settings.shape:
+        model.reshape(list(settings.shape))
+    return openvino().Core().compile_model(model, "CPU", settings.config())
+
+
+def import_compiled(exported: bytearray, settings: Settings) -> Any:
+    """From what `export_model` gave, which the result goes on reading."""
+    tensor = openvino().Tensor(np.frombuffer(exported, np.uint8), shared_memory=True)
+    return openvino().Core().import_model(tensor, "CPU", settings.config())
+
+
 class Compiled:
-    """Safe to share between threads.
+    """Safe to share between threads."""
 
-    Each has a Core of its own. A shared one would keep a freed model's threads for the next model,
-    and in a forked child that one would wait for them for ever.
-    """
-
-    def __init__(self, graph: SplitGraph, settings: Settings, name: str) -> None:
+    def __init__(
+        self, graph: SplitGraph, settings: Settings, name: str, exported: bytearray | None = None
+    ) -> None:
+        """`exported` is an earlier `export` of the same graph, with the same settings."""
+        self._read_in_place = exported or graph.weights
         with NO_FORK, translated_errors(f"compile {name}"):
-            model = read_graph(graph)
-            if settings.shape:
-                model.reshape(list(settings.shape))
-            compiled = openvino().Core().compile_model(model, "CPU", settings.config())
-            self._requests = [compiled.create_infer_request() for _ in range(settings.streams)]
             never_free_after_fork(self)
-        self._weights = graph.weights  # which it reads in place
+            self._model = (
+                import_compiled(exported, settings) if exported else compile_graph(graph, settings)
+            )
+            self._requests = [self._model.create_infer_request() for _ in range(settings.streams)]
+            taken = self._model.get_property(_PRECISION).get_type_name()
+        if taken != settings.config()[_PRECISION]:
+            raise SetupError(f"OpenVINO would run {name} in {taken}, which was not asked for")
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for request in self._requests:
             self._idle.put(request)
+
+    def export(self) -> bytes:
+        with translated_errors("export a compiled model"):
+            return self._model.export_model().getvalue()
 
     def __call__(self, *tensors: NDArray[Any]) -> list[NDArray[Any]]:
         request = self._idle.get()
