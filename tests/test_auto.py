@@ -47,7 +47,7 @@ def test_without_the_extra(tiny, monkeypatch, caplog):
     assert taken(tiny) == ("cpu", "fp32")
     assert warnings(caplog) == []
     for options in ({"engine": "openvino"}, {"precision": "bf16"}):
-        with pytest.raises(SetupError, match=r"\.\[openvino\]"):
+        with pytest.raises(SetupError, match=r"pip install.*\[openvino\]"):
             Segmenter(tiny, **options)
 
 

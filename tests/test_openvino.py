@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from onnx import TensorProto, numpy_helper
 from PIL import Image
 
 from fcnkit import InputError, Segmenter, SetupError
 from fcnkit.core.errors import CheckFailedError
+from fcnkit.data.shapes import CLASSES as SHAPES
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
@@ -27,6 +27,7 @@ from fcnkit.workflows.tiny_model import noise
 from tests.helpers import CHECKOUT, change_constant, edited, fcnkit, nodes, skip_without
 
 IMAGE = noise((64, 96), 0)
+ARITHMETIC = ("Conv", "MatMul", "Add", "Mul", "Softmax", "LayerNormalization")
 
 
 @pytest.fixture(autouse=True)
@@ -113,13 +114,21 @@ def test_the_commands_take_it(tiny, shapes, entries):
     assert fcnkit("verify", tiny, *on, "--json").json["engine"] == "openvino"
     (row,) = fcnkit("bench", tiny, *on, "--seconds", 0, "--size", "32x32", "--json").json["results"]
     assert (row["engine"], row["precision"]) == ("openvino", "fp32")
-    named = edited(tiny, shapes.parent / "named.onnx", **class_names_of(shapes))
+    named = edited(tiny, shapes.parent / "named.onnx", classes=SHAPES)
     scores = [fcnkit("eval", named, shapes, "--engine", name, "--json") for name in (on[1], "cpu")]
     assert scores[0].json["miou"] == pytest.approx(scores[1].json["miou"], abs=1e-4)
 
 
-def class_names_of(folder):
-    return {"classes": (folder / "classes.txt").read_text().split(), "palette": ()}
+def test_verify_also_tries_a_model_that_is_compiled_for_one_shape(tiny, monkeypatch):
+    def wrong_for_one_shape(graph, settings):
+        for weight in graph.weights.values() if settings.shape else ():
+            weight *= -1
+        return compile_graph(graph, settings)
+
+    compile_graph = library.compile_graph
+    monkeypatch.setattr("fcnkit.runtime.graph.weights._LARGE_TENSOR", 100)
+    monkeypatch.setattr(library, "compile_graph", wrong_for_one_shape)
+    assert "after warming up" in fcnkit("verify", tiny, "--engine", "openvino", status=1).out
 
 
 class TestCache:
@@ -131,8 +140,8 @@ class TestCache:
     def test_other_weights_settings_or_versions_miss(self, tiny, tmp_path, compiled, monkeypatch):
         monkeypatch.setattr("fcnkit.runtime.graph.weights._LARGE_TENSOR", 100)
         masks_are_right(tiny, threads=1)
+        other = edited(tiny, tmp_path / "other.onnx", negated)
         with pytest.raises(CheckFailedError, match="pixels differ"):
-            other = edited(tiny, tmp_path / "other.onnx", negated)
             masks_are_right(other, threads=1, check_probes=False)
         masks_are_right(tiny, threads=2)
         masks_are_right(tiny, threads=1, precision="fp16")
@@ -252,18 +261,17 @@ def rounded_to_bf16(model):
     graph, floats = Writer("bf16"), float_tensors(model.onnx)
     splitter = graph.constant(2**16 + 1, np.float32)
 
-    for tensor in model.onnx.graph.initializer:
-        if tensor.data_type == TensorProto.FLOAT and np.prod(tensor.dims) > 16:
-            weight = numpy_helper.to_array(tensor)
-            scaled = weight * np.float32(2**16 + 1)
-            graph.constant(scaled - (scaled - weight), np.float32, tensor.name)
+    def write_rounded(exact, output=""):
+        scaled = graph.op("Mul", exact, splitter)  # Veltkamp's splitting keeps 8 bits of the 24
+        return graph.op("Sub", scaled, graph.op("Sub", scaled, exact), output=output)
+
     for node in rewired(model.onnx.graph.node, {}):
+        if node.op_type in ("Conv", "MatMul"):
+            node.input[:2] = [*map(write_rounded, node.input[:2])]
         graph.nodes.append(node)
-        if node.op_type in ("Conv", "MatMul", "Add", "Mul", "Softmax", "LayerNormalization"):
-            if (name := node.output[0]) in floats:  # Veltkamp's splitting keeps 8 of its 24 bits
-                node.output[0] = exact = f"{name}/exact"
-                scaled = graph.op("Mul", exact, splitter)
-                graph.op("Sub", scaled, graph.op("Sub", scaled, exact), output=name)
+        if (name := node.output[0]) in floats and node.op_type in ARITHMETIC:
+            node.output[0] = f"{name}/exact"
+            write_rounded(node.output[0], name)
     return replace(model, onnx=assemble(model.onnx, graph.nodes, graph.constants))
 
 
@@ -340,6 +348,7 @@ class TestBf16:
             Segmenter(tiny, "cpu", precision="bf16")
         with pytest.raises(InputError, match="use the fp32 export"):
             Segmenter(edited(tiny, tmp_path / "a.onnx", precision="fp16"), precision="bf16")
-        for_trt = edited(tiny, tmp_path / "b.onnx", precision="int8", target="trt")
+        model = ModelFile.load(tiny)
+        for_trt = replace(model, spec=replace(model.spec, precision="int8", target="trt"))
         with pytest.raises(InputError, match="drop the precision"):
             Segmenter(for_trt, precision="bf16")

@@ -75,7 +75,10 @@ def verify(
         else:
             parity, inputs = running.probe(probes), [f"{len(probes.images)} of {probes.size}"]
             faults, notes = [], []
-    faults += parity.faults
+        faults += parity.faults
+        if not faults:
+            with running.warming_up():  # in which an engine may compile for the probes' shape
+                faults = [f"after warming up, {each}" for each in running.probe(probes).faults]
     used_reference = reference and (photos or running.spec.precision != "int8")
     return Verdict(
         passed=not faults,
