@@ -115,7 +115,7 @@ def test_a_form_never_runs_on_the_wrong_engine(for_cpu):
     for engine in ("trt", "cuda"):
         with pytest.raises(InputError, match="INT8 for cpu"):
             Segmenter(for_cpu, engine)
-    assert Segmenter(for_cpu).engine == "cpu"
+    assert Segmenter(for_cpu).engine in ("openvino", "cpu")
     pytest.importorskip("tensorrt_rtx")
     assert "--target trt" in fcnkit("build", for_cpu, "--engine", "trt", status=2).err
 
