@@ -24,6 +24,7 @@ from fcnkit.importers.outputs import (
     could_be_probabilities,
     main_output_index,
 )
+from fcnkit.importers.quick_trace import is_all_ours, quick_trace
 from fcnkit.models.checkpoint import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.weights import weights_hash
@@ -83,6 +84,8 @@ class ModuleSource:
     def plain_graph(self) -> ModelProto:
         if isinstance(self.module, AdaptedModule):
             return _trace(self.module.main, self.module.main.form, self.module.fixed)
+        if is_all_ours(self.module):
+            return quick_trace(self.module, len(self.spec.classes))
         return _trace(self.module, OutputForm(channels=len(self.spec.classes)))
 
 

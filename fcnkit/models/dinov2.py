@@ -81,7 +81,7 @@ class DinoV2(Backbone):
         patches = self.patches(functional.avg_pool2d(image, 2))
         positions = functional.interpolate(self.positions, patches.shape[2:], mode="bilinear")
         # Zero padding, plus the class token, puts that token first with no need of a batch size.
-        tokens = (patches + positions).flatten(2).mT - self.class_token
+        tokens = (patches + positions).flatten(2).transpose(1, 2) - self.class_token
         tokens = functional.pad(tokens, (0, 0, 1, 0)) + self.class_token
         places = slice(1, None)
         if self.registers is not None:
@@ -91,7 +91,7 @@ class DinoV2(Backbone):
         for blocks in (self.blocks[:half], self.blocks[half:]):
             for block in blocks:
                 tokens = block(tokens)
-            taps.append(self.norm(tokens)[:, places].mT.reshape(patches.shape))
+            taps.append(self.norm(tokens)[:, places].transpose(1, 2).reshape(patches.shape))
         return {32: torch.cat(taps, dim=1)}
 
     def renamed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
