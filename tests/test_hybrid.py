@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from onnx import TensorProto
 from safetensors.torch import save_file
 from torch.nn import functional
 from transformers import Dinov2Config, Dinov2Model
@@ -27,6 +26,7 @@ from fcnkit.importers.module import ModuleSource
 from fcnkit.models import Architecture, Checkpoint, dinov2, hybrid, load_model
 from fcnkit.models.engine import TorchEngine
 from fcnkit.models.weights import weights_hash
+from fcnkit.runtime.engines.cpu.openvino.engine import OpenVinoEngine
 from fcnkit.runtime.engines.tensorrt.build import build_engine, fingerprint
 from fcnkit.runtime.engines.tensorrt.library import find_tensorrt
 from fcnkit.runtime.engines.tensorrt.profile import Profile
@@ -35,6 +35,7 @@ from fcnkit.runtime.resize_or_tile import Fitter
 from fcnkit.train import frozen_backbone, resume
 from fcnkit.train.start import Start
 from tests.helpers import CHECKOUT, enlivened, fcnkit, lively_checkpoint, nodes, skip_with_a_gpu
+from tests.test_int8 import assert_tensorrt_takes, optimised_operators
 from tests.test_models import tensorrt_10_violations
 
 
@@ -215,11 +216,17 @@ def test_tensorrt_builds_it_in_fp16(converter):
     assert len(plan) > 0.45 * model.onnx.ByteSize()
 
 
-def test_int8_rounds_the_transformers_linear_layers(converter, trained, monkeypatch):
-    monkeypatch.setattr("fcnkit.export.int8.linear.TRANSFORMER_SHARE", 0.5)  # for one block
+@pytest.mark.parametrize("target", ["cpu", "trt"])
+def test_int8_rounds_the_transformers_linear_layers(converter, trained, target):
     images = photographs(trained[0] / "data")
-    model = converter.in_int8(images, "cpu")
+    model = converter.in_int8(images, target)
     check(model, converter.source, images)
-    types = {each.name: each.data_type for each in model.onnx.graph.initializer}
-    products = nodes(model.onnx.graph, "MatMulInteger")
-    assert [types[node.input[1]] for node in products] == [TensorProto.INT8] * 6
+    graph = model.onnx.graph
+    rounded = {node.output[0] for node in nodes(graph, "DequantizeLinear")}
+    assert sum(rounded.issuperset(node.input) for node in nodes(graph, "MatMul")) == 6
+    if target == "trt":
+        assert_tensorrt_takes(model)
+        return
+    assert optimised_operators(model, trained[0]).count("MatMulIntegerToFloat") == 6
+    with OpenVinoEngine(model) as engine:
+        assert engine.probe(model.probes).faults == []

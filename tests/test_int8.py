@@ -2,6 +2,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 
 import numpy as np
@@ -19,12 +20,12 @@ from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import export
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8 import qdq
-from fcnkit.export.int8.calibration import CalibrationImages, Histogram, read_tiles
+from fcnkit.export.int8.calibration import CalibrationImages, Channels, read_tiles
 from fcnkit.export.int8.quantise import Int8Plan
 from fcnkit.importers.module import ModuleSource
 from fcnkit.models import Checkpoint
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
-from fcnkit.runtime.graph.edit import attributes, constant_value
+from fcnkit.runtime.graph.edit import attributes, constant_value, readers_of
 from fcnkit.runtime.model_file import ModelFile
 from tests.helpers import change_constant, edited, fcnkit, nodes
 from tests.test_models import tensorrt_10_violations
@@ -58,6 +59,12 @@ def optimised_operators(model, folder):
     return [node.op_type for node in onnx.load(folder / "fused.onnx").graph.node]
 
 
+def bury(layer, reader):
+    """An offset takes up the range of the tensor between them, which no factor can mend."""
+    layer.bias.data += 1e3
+    reader.bias.data -= 1e3 * reader.weight.data.sum(dim=(1, 2, 3))
+
+
 def test_int8_verifies_and_a_fault_fails(for_cpu, demo_checkpoint, tmp_path):
     def swap_classes(graph):
         for name in nodes(graph, "Conv")[-1].input[1:]:
@@ -84,18 +91,32 @@ def test_layers_kept_in_float_stay_so(converter, data, tmp_path):
         assert CpuEngine(model).probe(model.probes).faults == []
 
 
-def test_the_trt_form_keeps_tensorrts_rules_and_builds(converter, data, tmp_path):
+def assert_tensorrt_takes(model):
     """The builder accepts uint8 Q/DQ, and a wrong axis, without a word."""
-    model = converter.in_int8(photographs(data), "trt")
-    graph = model.onnx.graph
-    makers = {node.output[0]: node for node in graph.node}
+    graph, readers = model.onnx.graph, readers_of(model.onnx)
     for node in (*nodes(graph, "QuantizeLinear"), *nodes(graph, "DequantizeLinear")):
         stored, scale, zero = (constant_value(model.onnx, name) for name in node.input)
         assert (zero.dtype, zero.any(), (scale > 0).all()) == (np.int8, False, True)
         if stored is None:
             assert scale.shape == ()
         else:
-            assert (stored.ndim, attributes(node)["axis"], scale.shape) == (4, 0, stored.shape[:1])
+            (layer,) = readers[node.output[0]]
+            axes, axis = {"Conv": (4, 0), "MatMul": (2, 1)}[layer.op_type]  # of the outputs
+            assert (stored.ndim, attributes(node)["axis"]) == (axes, axis)
+            assert scale.shape == (stored.shape[axis],)
+    assert tensorrt_10_violations(model.onnx) == []
+    assert CpuEngine(model).probe(model.probes).faults == []
+
+    pytest.importorskip("tensorrt_rtx")
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/m.onnx")
+        fcnkit("build", f"{folder}/m.onnx", "--engine", "trt")
+
+
+def test_the_trt_form_keeps_tensorrts_rules_and_builds(converter, data):
+    model = converter.in_int8(photographs(data), "trt")
+    graph = model.onnx.graph
+    makers = {node.output[0]: node for node in graph.node}
     quantised = [conv for conv in nodes(graph, "Conv") if conv.input[1] in makers]
     assert len(quantised) == 20
     for conv in quantised:
@@ -103,12 +124,7 @@ def test_the_trt_form_keeps_tensorrts_rules_and_builds(converter, data, tmp_path
         assert constant_value(model.onnx, conv.input[2]).dtype == np.float32
     for residual in nodes(graph, "Add")[:8]:
         assert [makers[name].op_type for name in residual.input] == ["Conv", "DequantizeLinear"]
-    assert tensorrt_10_violations(model.onnx) == []
-    assert CpuEngine(model).probe(model.probes).faults == []
-
-    pytest.importorskip("tensorrt_rtx")
-    model.save(tmp_path / "m.onnx")
-    fcnkit("build", tmp_path / "m.onnx", "--engine", "trt")
+    assert_tensorrt_takes(model)
 
 
 def test_a_form_never_runs_on_the_wrong_engine(for_cpu):
@@ -125,8 +141,7 @@ def test_a_model_that_quantisation_breaks_is_refused(data, tmp_path):
     network = nn.Sequential(
         nn.Conv2d(3, 8, 8, 8), nn.Conv2d(8, 3, 1), nn.Upsample(scale_factor=8, mode="bilinear")
     )
-    network[0].weight.data[0] *= 1e4  # one channel takes the whole range, and nothing reads it
-    network[1].weight.data[:, 0] = 0
+    bury(network[0], network[1])
     with pytest.raises(CheckFailedError, match="layers in float did not mend"):
         export(
             network, ModelSpec(list("abc")), tmp_path / "m.onnx", precision="int8", calibrate=data
@@ -139,7 +154,7 @@ def test_a_layer_that_quantisation_breaks_stays_in_float(data, tmp_path):
     layers = [nn.Conv2d(3, 8, 8, 8), *(nn.Conv2d(8, 8, 1) for _ in range(4))]
     for layer in layers[1:]:
         nn.init.dirac_(layer.weight)
-    layers[2].bias.data[0], layers[3].weight.data[:, 0] = 1e4, 0
+    bury(layers[2], layers[3])
     network, path = nn.Sequential(*layers), tmp_path / "m.onnx"
     done = export(network, ModelSpec(list("abcdefgh")), path, precision="int8", calibrate=data)
     assert "the 2 most sensitive layers stay in float" in "".join(done.notes)
@@ -159,10 +174,12 @@ def test_calibration_is_bounded_and_apart_from_its_check(tmp_path, checkpoint):
 
 
 def test_a_range_includes_zero_and_follows_the_values():
-    observed = Histogram()
-    observed.add(np.random.default_rng(0).uniform(2, 6, (1, 2, 99, 99)).astype(np.float32))
-    assert observed.best_range(symmetric=False) == pytest.approx((0, 6), abs=0.05)
-    assert observed.best_range(symmetric=True) == pytest.approx((-6, 6), abs=0.05)
+    values = np.random.default_rng(0).uniform(2, 6, (3, 2, 99, 99)).astype(np.float32)
+    values[2] += 1
+    observed = Channels.of(values[:2], axis=1).joined(Channels.of(values[2:], axis=1))
+    assert observed.range(symmetric=False) == pytest.approx((0, 7), abs=0.05)
+    assert observed.range(symmetric=True) == pytest.approx((-7, 7), abs=0.05)
+    assert observed.means == pytest.approx(values.mean(axis=(0, 2, 3)), rel=1e-5)
 
 
 @pytest.mark.skipif(

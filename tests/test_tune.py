@@ -13,9 +13,6 @@ from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.unlabelled import Unlabelled
-from fcnkit.export.convert import Converter
-from fcnkit.export.int8.quantise import Int8Plan
-from fcnkit.importers.module import ModuleSource
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint
 from fcnkit.models.hybrid import Hybrid
@@ -25,7 +22,7 @@ from fcnkit.train.examples import TrainingSet
 from fcnkit.train.recipe import Recipe
 from fcnkit.workflows.tune import candidates, retraining, search, trials, validation
 from fcnkit.workflows.tune.budgets import AccuracyBudget
-from tests.helpers import fcnkit, lively_checkpoint, training_split
+from tests.helpers import fcnkit, lively_checkpoint
 
 
 @pytest.fixture
@@ -202,15 +199,6 @@ def test_unlabelled_images_have_their_share_of_an_epoch(shapes, tmp_path):
     batches = Batches(examples, dataset.spec, Recipe(batch_size=1), World(torch.device("cpu")))
     void = [bool((batch.labels == 255).all()) for batch in batches.epoch(1)]
     assert np.mean(void) == pytest.approx(2 / 3, abs=0.02)
-
-
-def test_the_most_sensitive_layer_is_found(source):
-    checkpoint, split = Checkpoint.load(source[0]), training_split(source[1])
-    block = checkpoint.model.backbone.layer2[1]
-    block.bn1.bias.data[0], block.conv2.weight.data[:, 0] = 1e5, 0  # ruins the range between them
-    converter = Converter(ModuleSource(checkpoint.model, checkpoint.spec))
-    ranked = converter.by_sensitivity([pair.image for pair in split.pairs[:8]], "cpu")
-    assert set(ranked[:2]) == set(list(Int8Plan(converter._plain, "cpu").layers)[8:10])
 
 
 def test_losing_a_stray_class_hides_no_loss():

@@ -164,10 +164,7 @@ def _precision_note(model: ModelFile) -> str:
     wanted = TensorProto.FLOAT16 if precision == "fp16" else TensorProto.INT8
     taken = sum(math.prod(each.dims) for each in tensors if each.data_type == wanted)
     share = taken / sum(math.prod(each.dims) for each in tensors)
-    note = f"{share:.1%} of the weights are {precision}"
-    if share < 0.5 and model.spec.target == "trt":
-        note += "; the rest are fp32, so --precision fp16 is likely to be faster"
-    return note
+    return f"{share:.1%} of the weights are {precision}"
 
 
 def default_output(origin: Path, *variants: str) -> Path:

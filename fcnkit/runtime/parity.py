@@ -30,6 +30,7 @@ GATES = {
 INT8_AGAINST_PYTORCH = Gate(2e-2, 0.95, 0.5, clear_differences=0.02, least_clear_pixels=64)
 # A class of a few pixels cannot hold an IoU; so many may change hands, each still only at a tie.
 TIED_PIXELS = 8
+NOISE_MARGIN = 2  # times `Answer.unstable`, which is one draw of the noise
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Answer:
 
     masks: Pixels
     leads: Floats  # as a share of the image's largest score
+    unstable: float = 0  # of an INT8 graph: the share of pixels that its own rounding noise changes
 
 
 class Parity:
@@ -56,6 +58,8 @@ class Parity:
     def add(self, answer: Answer, masks: Pixels) -> None:
         self.pixels += masks.size
         self._confusion.add(answer.masks, masks)
+        agreement = min(self._gate.pixel_agreement, 1 - NOISE_MARGIN * answer.unstable)
+        self._gate = self._gate._replace(pixel_agreement=agreement)
         tied = answer.leads <= self._gate.rounding
         self._clear_pixels += np.bincount(answer.masks[~tied], minlength=256)
         self.clear_differences += int(np.count_nonzero((answer.masks != masks) & ~tied))

@@ -35,6 +35,7 @@ class Probes:
             "images": _encode(self.images),
             "masks": _encode(self.answer.masks),
             "leads": _encode(steps.round().astype(np.uint8)),
+            "unstable": self.answer.unstable,
         }
 
     @classmethod
@@ -45,10 +46,12 @@ class Probes:
             )
             if not images.shape == (*masks.shape, 3) == (*steps.shape, 3):
                 raise ValueError("their sizes differ")
+            if not 0 <= (unstable := stored.get("unstable", 0)) <= 1:
+                raise ValueError(f"a share of {unstable}")
         except (InputError, KeyError, TypeError, ValueError) as error:
             raise ModelError(f"{source} has damaged probes ({error}); export it again") from error
         leads = np.exp2(steps.astype(np.float32) / -_STEPS_PER_HALVING)
-        return cls(images, Answer(masks, leads))
+        return cls(images, Answer(masks, leads, unstable))
 
 
 def _encode(stack: Pixels) -> str:

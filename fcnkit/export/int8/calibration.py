@@ -1,11 +1,11 @@
 """The values that a graph's tensors take on the user's images, in bounded memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, helper
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.images.arrays import Floats, Pixels, resize_image
@@ -13,17 +13,15 @@ from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.runtime.engines.base import check_finite
-from fcnkit.runtime.graph.edit import IMAGE, assemble, tensor_info
-from fcnkit.runtime.ort import open_session, translated_errors
+from fcnkit.runtime.graph.edit import IMAGE
+from fcnkit.runtime.graph.weights import split_weights
+from fcnkit.runtime.ort import open_split, session_options, translated_errors
 
 MIN_IMAGES = 4  # so that one is held out
 MAX_IMAGES = 128
 HELD_OUT = 4  # one image in so many is kept for the check
 TILE = 512  # a larger image is read in tiles, at its own scale
 MAX_TILES = 16  # of one image
-
-# A histogram with one bin for each value of a float's top 16 bits needs no range in advance.
-_BIN_VALUES = (np.arange(1 << 16, dtype=np.uint32) << 16 | 1 << 15).view(np.float32)
 
 
 @dataclass(frozen=True)
@@ -59,51 +57,54 @@ def read_tiles(paths: Sequence[Path], spec: ModelSpec) -> Iterator[Pixels]:
             yield tile[None]
 
 
-class Histogram:
-    """One NCHW tensor's values."""
+@dataclass(frozen=True)
+class Channels:
+    """One tensor's values, by channel."""
 
-    def __init__(self) -> None:
-        self._counts = np.zeros(1 << 16, np.int64)
-        self._sums: Floats | float = 0.0
-        self._pixels = 0
+    lows: Floats
+    highs: Floats
+    means: Floats
+    count: int  # of each channel's values
 
-    def add(self, values: Floats) -> None:
-        self._counts += np.bincount(values.ravel().view(np.uint32) >> 16, minlength=1 << 16)
-        self._sums = self._sums + values.sum(axis=(0, 2, 3), dtype=np.float64)
-        self._pixels += values[:, 0].size
+    @classmethod
+    def of(cls, values: Floats, axis: int) -> "Channels":
+        rows = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
+        means = rows.mean(axis=1)
+        check_finite(means)
+        return cls(rows.min(axis=1), rows.max(axis=1), means, rows.shape[1])
+
+    def joined(self, other: "Channels") -> "Channels":
+        count = self.count + other.count
+        means = self.means + (other.means - self.means) * (other.count / count)
+        lows, highs = np.minimum(self.lows, other.lows), np.maximum(self.highs, other.highs)
+        return Channels(lows, highs, means, count)
 
     @property
-    def channel_means(self) -> Floats:
-        return np.asarray(self._sums) / self._pixels
+    def peaks(self) -> Floats:
+        return np.maximum(-self.lows, self.highs)
 
-    def best_range(self, *, symmetric: bool) -> tuple[float, float]:
-        """The range, zero included, for which clipping and 8-bit rounding do least harm together.
+    def divided(self, factors: Floats) -> "Channels":
+        return Channels(self.lows / factors, self.highs / factors, self.means / factors, self.count)
 
-        It keeps at least half of what was seen: the largest values may be a rare class's.
-        """
-        seen = self._counts.nonzero()[0]
-        values, counts = _BIN_VALUES[seen].astype(np.float64), self._counts[seen]
-        low, high = min(values.min(), 0), max(values.max(), 1e-12)
-        if symmetric:
-            low, high = -max(-low, high), max(-low, high)
-        shares = np.linspace(0.5, 1, 21)
-        clipping = [counts @ (values - values.clip(low * s, high * s)) ** 2 for s in shares]
-        rounding = counts[np.abs(values) > 1e-30].sum() * (shares * (high - low) / 255) ** 2 / 12
-        share = shares[np.argmin(clipping + rounding)]
-        return low * share, high * share
+    def range(self, *, symmetric: bool) -> tuple[float, float]:
+        """Zero, and all that was seen: the largest values may be a rare class's."""
+        low, high = min(float(self.lows.min()), 0), max(float(self.highs.max()), 1e-12)
+        return (-max(-low, high), max(-low, high)) if symmetric else (low, high)
 
 
 def observe(
-    model: ModelProto, tensors: Sequence[str], batches: Iterable[Pixels]
-) -> dict[str, Histogram]:
-    outputs = [tensor_info(name, TensorProto.FLOAT, [None] * 4) for name in tensors]
-    graph = assemble(model, model.graph.node, outputs=outputs)
-    session = open_session(graph.SerializeToString(), "the model")
-    observed = {name: Histogram() for name in tensors}
+    model: ModelProto, tensors: Mapping[str, int], batches: Iterable[Pixels]
+) -> dict[str, Channels]:
+    """`tensors` gives the axis of each one's channels."""
+    observed: dict[str, Channels] = {}
+    if not tensors:
+        return observed
+    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in tensors]
+    session = open_split(split_weights(model, outputs), "the model", session_options())
     for images in batches:
         with translated_errors("run the model for calibration"):
             results = session.run(None, {IMAGE: images})
-        for name, values in zip(tensors, results, strict=True):
-            check_finite(values)
-            observed[name].add(values)
+        for (name, axis), values in zip(tensors.items(), results, strict=True):
+            found = Channels.of(values, axis)
+            observed[name] = observed[name].joined(found) if name in observed else found
     return observed

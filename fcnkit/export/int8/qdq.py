@@ -1,13 +1,12 @@
-"""Writing one tensor's, or one convolution's, Q/DQ nodes."""
+"""Writing one tensor's, or one layer's, Q/DQ nodes."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import ModelProto, NodeProto
 
 from fcnkit.core.images.arrays import Floats
-from fcnkit.runtime.graph.edit import Writer, constant_value
+from fcnkit.runtime.graph.edit import Writer
 
 CPU_WEIGHT_LIMIT = 64  # larger weights saturate on x86 without VNNI
 TRT_WEIGHT_LIMIT = 127
@@ -38,13 +37,6 @@ class Quantiser:
         return graph.constant(self.scale, np.float32), graph.constant(self.zero_point, self.dtype)
 
 
-def conv_constants(model: ModelProto, conv: NodeProto) -> tuple[Floats, Floats]:
-    weight = constant_value(model, conv.input[1])
-    assert weight is not None
-    bias = constant_value(model, conv.input[2]) if len(conv.input) > 2 else None
-    return weight, np.zeros(len(weight), np.float32) if bias is None else bias
-
-
 def round_weights(weight: Floats, limit: int, least_scale: ArrayLike = 0) -> tuple[Floats, Floats]:
     """Whole numbers up to `limit`, and each output channel's scale.
 
@@ -55,31 +47,50 @@ def round_weights(weight: Floats, limit: int, least_scale: ArrayLike = 0) -> tup
     scales = np.maximum(scales, least_scale).astype(np.float32)
     exact = weight.reshape(*weight.shape[:2], -1) / scales[:, None, None]
     integers = exact.round()
-    excess = (integers - exact).sum(axis=2, keepdims=True).round()
-    ranks = np.argsort(np.argsort((exact - integers) * np.sign(excess), axis=2), axis=2)
-    integers -= np.sign(excess) * (ranks < np.abs(excess))
+    if exact.shape[2] > 1:
+        excess = (integers - exact).sum(axis=2, keepdims=True).round()
+        ranks = np.argsort(np.argsort((exact - integers) * np.sign(excess), axis=2), axis=2)
+        integers -= np.sign(excess) * (ranks < np.abs(excess))
     return integers.clip(-limit, limit).reshape(weight.shape), scales
 
 
-def write_weights(
-    graph: Writer, weight: Floats, bias: Floats, input_means: Floats, input_scale: float | None
-) -> list[str]:
-    """A Conv's second and third inputs: for `cpu` if there is an `input_scale`, else for `trt`."""
-    limit = TRT_WEIGHT_LIMIT if input_scale is None else CPU_WEIGHT_LIMIT
-    # A dead filter's tiny scale would push its bias out of int32.
-    floor = 0 if input_scale is None else np.abs(bias) / input_scale / 2**29
-    integers, scales = round_weights(weight, limit, floor)
-    errors = (integers * scales[:, None, None, None] - weight).sum(axis=(2, 3))
-    group_means = input_means.reshape(-1, weight.shape[1])
-    bias = bias - (errors * group_means.repeat(len(weight) // len(group_means), 0)).sum(axis=1)
+@dataclass(frozen=True)
+class Rounded:
+    """A layer's constants. The mean error that rounding the weights causes is off the bias."""
 
-    def dequantised(values: Floats, steps: Floats, dtype: type[np.integer]) -> str:
-        zeros = graph.constant(np.zeros(len(steps)), dtype)
-        stored = graph.constant(values, dtype), graph.constant(steps, np.float32), zeros
-        return graph.op("DequantizeLinear", *stored, axis=0)
+    integers: Floats
+    scales: Floats
+    bias: Floats
 
-    weights = dequantised(integers, scales, np.int8)
-    if input_scale is None:
-        return [weights, graph.constant(bias, np.float32)]
-    steps = scales * np.float32(input_scale)
-    return [weights, dequantised(np.round(bias / steps), steps, np.int32)]
+    @classmethod
+    def of(
+        cls, weight: Floats, bias: Floats, means: Floats, input_scale: float | None
+    ) -> "Rounded":
+        """For `cpu` if there is an `input_scale`, else for `trt`. `means` are of what each weight
+        multiplies."""
+        limit = TRT_WEIGHT_LIMIT if input_scale is None else CPU_WEIGHT_LIMIT
+        # A dead filter's tiny scale would push its bias out of int32.
+        floor = 0 if input_scale is None else np.abs(bias) / input_scale / 2**29
+        integers, scales = round_weights(weight, limit, floor)
+        errors = integers * scales[:, None, None, None] - weight
+        return cls(integers, scales, bias - (errors * means).sum(axis=(1, 2, 3)))
+
+    def write_for_conv(self, graph: Writer, input_scale: float | None) -> tuple[str, str]:
+        weight = _dequantised(graph, self.integers, self.scales, np.int8, axis=0)
+        if input_scale is None:
+            return weight, graph.constant(self.bias, np.float32)
+        steps = self.scales * np.float32(input_scale)
+        return weight, _dequantised(graph, (self.bias / steps).round(), steps, np.int32, axis=0)
+
+    def write_for_matmul(self, graph: Writer) -> tuple[str, str]:
+        columns = self.integers.reshape(len(self.integers), -1).T
+        weight = _dequantised(graph, columns, self.scales, np.int8, axis=1)
+        return weight, graph.constant(self.bias, np.float32)
+
+
+def _dequantised(
+    graph: Writer, values: ArrayLike, steps: Floats, dtype: type[np.integer], axis: int
+) -> str:
+    zeros = graph.constant(np.zeros(len(steps)), dtype)
+    stored = graph.constant(values, dtype), graph.constant(steps, np.float32), zeros
+    return graph.op("DequantizeLinear", *stored, axis=axis)

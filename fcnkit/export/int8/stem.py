@@ -1,4 +1,4 @@
-"""For `cpu`: the first convolution reads the image's own bytes, with no float or layout change.
+"""For `cpu`: a first convolution reads the image's own bytes, with no float or layout change.
 
     conv(W, (x - offset) * scale) = conv(W * scale, x - zero) + a constant for the bias
 
@@ -10,71 +10,67 @@ pixel of 12 channels, under a kernel half as wide at stride 1: exactly the same 
 other 3x3 kernel gets a fourth channel, of zeros.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from fcnkit.core.images.arrays import Floats
-from fcnkit.export.int8.qdq import (
-    CPU_WEIGHT_LIMIT,
-    Quantiser,
-    conv_constants,
-    round_weights,
-    write_weights,
-)
+from fcnkit.export.int8.layers import Layer
+from fcnkit.export.int8.qdq import Quantiser, Rounded
 from fcnkit.runtime.graph.edit import END, IMAGE, Writer, attributes, constant_value, nodes_between
 
 _WIDEST_PADDING = 8  # the paper's networks pad by 100, where the wrong grey would show
+_NORMALISATION = ["Cast", "Transpose", "Sub", "Mul"]
+_STEP = 1 / 64  # of a byte; OpenVINO drops a scale of 1, and then runs the layer in float
 
 
 @dataclass(frozen=True)
 class ByteStem:
-    conv: NodeProto
-    weight: Floats
-    bias: Floats
+    layer: Layer
     offset: Floats
     scale: Floats
 
     @classmethod
-    def find(cls, model: ModelProto, layers: Mapping[str, NodeProto]) -> "ByteStem | None":
-        """None unless the first quantised layer follows the normalisation directly."""
-        conv = next(iter(layers.values()), None)
-        front = nodes_between(model.graph.node, [], conv.input[:1]) if conv else []
-        if not conv or [node.op_type for node in front] != ["Cast", "Transpose", "Sub", "Mul"]:
+    def find(cls, model: ModelProto, layer: Layer) -> "ByteStem | None":
+        """None unless the layer follows the normalisation directly."""
+        if layer.is_linear or layer.stored_weight.dims[1] != 3 or layer.groups != 1:
+            return None
+        front = nodes_between(model.graph.node, [], [layer.source])
+        if [node.op_type for node in front] != _NORMALISATION:
             return None
         offset, scale = (constant_value(model, node.input[1]) for node in front[2:])
-        if offset is None or scale is None or attributes(conv).get("group", 1) != 1:
+        padding = max(attributes(layer.nodes[0]).get("pads", [0]))
+        if offset is None or scale is None or padding > _WIDEST_PADDING:
             return None
-        if max(attributes(conv).get("pads", [0])) > _WIDEST_PADDING:
-            return None
-        return cls(conv, *conv_constants(model, conv), offset, scale)
+        return cls(layer, offset, scale)
 
     def write(self, graph: Writer, normalised_means: Floats) -> None:
         zero = int(np.clip(self.offset.mean().round(), 0, 255))
-        weight = self.weight * self.scale
-        bias = self.bias + (weight * (zero - self.offset)).sum(axis=(1, 2, 3))
-        means = normalised_means / self.scale.ravel() + self.offset.ravel() - zero
-        pixels, settings, side = IMAGE, attributes(self.conv), weight.shape[2]
+        weight = self.layer.weight * self.scale
+        bias = self.layer.bias + (weight * (zero - self.offset)).sum(axis=(1, 2, 3))
+        means = self.layer.by_weight(normalised_means) / self.scale + self.offset - zero
+        rounded = Rounded.of(weight / _STEP, bias, means * _STEP, _STEP)
+        self._write_conv(graph, Quantiser(_STEP, zero, np.uint8), rounded)
+
+    def _write_conv(self, graph: Writer, pixels: Quantiser, rounded: Rounded) -> None:
+        image, weight, settings = IMAGE, rounded.integers, attributes(self.layer.nodes[0])
+        side = weight.shape[2]
         pad = side // 2
         halving = {"strides": [2, 2], "pads": [pad] * 4}
         plain = settings.get("dilations", [1, 1]) == [1, 1] and weight.shape[3] == side
         if plain and side % 4 == 3 and halving.items() <= settings.items():
-            pixels, means = _write_blocks(graph), np.tile(means, 4)
-            integers, scales = round_weights(weight, CPU_WEIGHT_LIMIT)  # while kernels are whole
-            even = np.pad(integers * scales[:, None, None, None], ((0, 0), (0, 0), (1, 0), (1, 0)))
+            image, even = _write_blocks(graph), np.pad(weight, ((0, 0), (0, 0), (1, 0), (1, 0)))
             blocks = even.reshape(-1, 3, pad + 1, 2, pad + 1, 2).transpose(0, 3, 5, 1, 2, 4)
             weight = blocks.reshape(-1, 12, pad + 1, pad + 1)
             settings = {"pads": [pad // 2 + 1] * 2 + [pad // 2] * 2}
         elif side == 3:
-            pixels = graph.op("Pad", IMAGE, graph.constant([0] * 7 + [1]))
-            weight, means = np.pad(weight, ((0, 0), (0, 1), (0, 0), (0, 0))), np.pad(means, (0, 1))
-        # ONNX Runtime's integer kernels are NHWC, so this Transpose cancels against its own.
-        planes = graph.op("Transpose", pixels, perm=[0, 3, 1, 2])
-        source = Quantiser(1.0, zero, np.uint8).write_dq(graph, planes)
-        constants = write_weights(graph, weight, bias, means, input_scale=1.0)
-        graph.op("Conv", source, *constants, output=self.conv.output[0], **settings)
+            image = graph.op("Pad", IMAGE, graph.constant([0] * 7 + [1]))
+            weight = np.pad(weight, ((0, 0), (0, 1), (0, 0), (0, 0)))
+        # The integer kernels are NHWC, so this Transpose cancels against the engine's own.
+        source = pixels.write_dq(graph, graph.op("Transpose", image, perm=[0, 3, 1, 2]))
+        constants = replace(rounded, integers=weight).write_for_conv(graph, pixels.scale)
+        graph.op("Conv", source, *constants, output=self.layer.result, **settings)
 
 
 def _write_blocks(graph: Writer) -> str:

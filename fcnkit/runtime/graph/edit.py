@@ -1,5 +1,6 @@
 """The few operations that every graph rewrite is made of."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -77,6 +78,15 @@ def constant_value(model: ModelProto, name: str) -> NDArray[Any] | None:
 def attributes(node: NodeProto) -> dict[str, Any]:
     values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     return {key: val.decode() if isinstance(val, bytes) else val for key, val in values.items()}
+
+
+def readers_of(model: ModelProto) -> dict[str, list[NodeProto]]:
+    """The nodes that read each tensor's values."""
+    readers = defaultdict(list)
+    for node in model.graph.node:
+        for name in node.input if node.op_type != "Shape" else ():
+            readers[name].append(node)
+    return readers
 
 
 def nodes_between(

@@ -15,6 +15,7 @@ from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.cpu.base import BaseCpuEngine
 from fcnkit.runtime.engines.cpu.openvino import library
 from fcnkit.runtime.engines.cpu.openvino.cache import cached_model
+from fcnkit.runtime.engines.cpu.openvino.int8 import for_openvino
 from fcnkit.runtime.engines.cpu.openvino.library import Compiled, Settings
 from fcnkit.runtime.engines.cpu.openvino.network import Network
 from fcnkit.runtime.fp16.convert import at_precision
@@ -91,6 +92,8 @@ class OpenVinoEngine(BaseCpuEngine):
         self.description = f"OpenVINO {library.version()} on {self._threads} CPU threads"
         if self._bf16 and self.spec.precision == "int8":
             self.description += ", with its float layers in bf16"
+        if self.spec.precision == "int8":
+            graph = for_openvino(graph)
         shape = sides(graph.onnx.graph.input[0])
         fixed = tuple(side for side in shape if isinstance(side, int) and side)
         general = Settings(self._bf16, self._threads, shape=fixed if len(fixed) == 4 else None)
