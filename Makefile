@@ -9,7 +9,7 @@ KERNELS := fcnkit/runtime/engines/gpu
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-heavy lint models tuned race race-frontier race-training race-runtime race-answers gpu-check gpu-dry-run kernels arm-check
+.PHONY: demo test test-heavy lint models race race-frontier race-training race-runtime race-answers gpu-check gpu-dry-run kernels arm-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
@@ -29,23 +29,21 @@ lint: .venv/dev-ready
 	$(BIN)/lint-imports
 
 # The trained models that the races and docs/performance.md use.
-models: trained/fcn8s.pt trained/fcn32s.pt
+models: trained/dinov2.pt trained/mobilenetv3.pt trained/fcn8s.pt trained/fcn32s.pt
+
+trained/dinov2.pt trained/mobilenetv3.pt: | .venv/demo-ready
+	$(BIN)/fcnkit train "$(VOC)" -o $@ --backbone $(basename $(@F))
 
 trained/fcn8s.pt: | .venv/demo-ready
 	$(BIN)/fcnkit train "$(VOC)" -o $@ --backbone resnet18
 
 trained/fcn32s.pt: | .venv/demo-ready
-	$(BIN)/fcnkit train "$(VOC)" -o $@ --model fcn32s --upsample learned --epochs 5 \
-		--batch-size 36 --crop 320x480 --optimizer sgd --lr 0.01 --weight-decay 0.001 --no-augment
+	$(BIN)/fcnkit train "$(VOC)" -o $@ --backbone resnet18 --model fcn32s --upsample learned \
+		--epochs 5 --batch-size 36 --crop 320x480 --optimizer sgd --lr 0.01 --weight-decay 0.001 --no-augment
 
 # The races time large images at their full size.
 trained/fcn8s.onnx: trained/fcn8s.pt
 	$(BIN)/fcnkit export $< --scale pixel
-
-tuned: trained/fcn8s.tuned.onnx
-
-trained/fcn8s.tuned.onnx: trained/fcn8s.pt
-	$(BIN)/fcnkit tune $< "$(VOC)" --max-drop 1 --minutes 30
 
 race: models .venv/race-ready
 	$(BIN)/python -m benchmarks.race_cpu "$(VOC)"
@@ -107,5 +105,5 @@ $(BIN)/python:
 	touch $@ .venv/demo-ready
 
 .venv/race-ready: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[train,cpu]" openvino nncf
+	$(BIN)/python -m pip install --quiet -e ".[train,cpu,openvino]" nncf
 	touch $@

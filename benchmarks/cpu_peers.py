@@ -5,7 +5,7 @@ Run as a module, it prints one entrant's peak memory, in a process that imports 
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -22,8 +22,19 @@ MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 class Entrant(NamedTuple):
     library: str
-    precision: str
-    form: str  # "stock": argmax on the host. "argmax": in the graph. For fcnkit, the file's kind.
+    precision: str  # "int8+bf16" runs the float layers of an INT8 model in bf16
+    # A peer's is "stock", with argmax on the host, or "argmax", with that in the graph.
+    # Ours is an engine's name, or "trunk" for what `auto` takes, up to the coarse scores.
+    form: str
+
+    @property
+    def stored(self) -> str:
+        """The precision of its file."""
+        return "int8" if "int8" in self.precision else "fp32"
+
+    @property
+    def in_bf16(self) -> bool:
+        return "bf16" in self.precision
 
     def __str__(self) -> str:
         return " ".join(self).strip()
@@ -100,9 +111,8 @@ def openvino_script(path: Path, entrant: Entrant, hint: str) -> Script:
             floats = steps.input().preprocess().convert_element_type(ov.Type.f32)
             floats.mean((255 * MEAN).tolist()).scale((255 * STD).tolist())
             model = steps.build()
-        settings = {"PERFORMANCE_HINT": hint}
-        if entrant.precision != "int8":
-            settings["INFERENCE_PRECISION_HINT"] = entrant.precision.replace("fp", "f")
+        floats = "bf16" if entrant.in_bf16 else "f32"
+        settings = {"PERFORMANCE_HINT": hint, "INFERENCE_PRECISION_HINT": floats}
         return core.compile_model(model, "CPU", settings)
 
     def network(images: np.ndarray) -> np.ndarray:
@@ -131,29 +141,41 @@ def pytorch_script(path: Path, precision: str) -> Script:
     return on_grid(network)
 
 
-def fcnkit_script(path: Path, form: str) -> Script:
+def fcnkit_engine(path: Path, entrant: Entrant) -> Any:
+    from fcnkit.runtime.engines.base import EngineOptions
+    from fcnkit.runtime.engines.choose import open_engine
+
+    options = EngineOptions(precision="bf16" if entrant.in_bf16 else None)
+    return open_engine(path, "auto" if entrant.form == "trunk" else entrant.form, options)
+
+
+def fcnkit_script(path: Path, entrant: Entrant) -> Script:
+    """Warmed up for each shape, as the peers are compiled for each."""
     from fcnkit import Segmenter
     from fcnkit.core.images.arrays import pad
-    from fcnkit.runtime.engines.cpu.engine import CpuEngine
-    from fcnkit.runtime.model_file import ModelFile
 
-    engine = CpuEngine(ModelFile.load(path))
-    if form == "trunk":  # up to the scores; what it returns is no mask
-        return lambda images: engine._run(pad(images, engine.spec.padding))[0]
+    engine, shapes = fcnkit_engine(path, entrant), set()
     segment = Segmenter(engine)
-    return lambda images: (
-        segment(images[0]).mask[None] if len(images) == 1 else engine.masks(images)
-    )
+
+    def script(images: np.ndarray) -> np.ndarray:
+        if images.shape not in shapes:
+            shapes.add(images.shape)
+            with engine.warming_up():
+                engine.masks(images)
+        if entrant.form == "trunk":  # what it returns is no mask
+            return engine._run(pad(images, engine.spec.padding))[0]
+        return segment(images[0]).mask[None] if len(images) == 1 else engine.masks(images)
+
+    return script
 
 
 def file_of(folder: Path, entrant: Entrant) -> Path:
-    library, precision, form = entrant
-    if library == "fcnkit":
-        return folder / ("tuned.onnx" if form == "tuned" else f"fcnkit-{precision}.onnx")
-    if library == "onnxruntime":
-        return folder / f"{precision}-{form}.onnx"
-    if library == "openvino":
-        return folder / ("int8.xml" if precision == "int8" else "fp32-stock.onnx")
+    if entrant.library == "fcnkit":
+        return folder / f"fcnkit-{entrant.stored}.onnx"
+    if entrant.library == "onnxruntime":
+        return folder / f"{entrant.stored}-{entrant.form}.onnx"
+    if entrant.library == "openvino":
+        return folder / ("int8.xml" if entrant.stored == "int8" else "fp32-stock.onnx")
     return folder / "model.pt"
 
 
@@ -165,16 +187,22 @@ def script_of(folder: Path, entrant: Entrant, *, for_a_lane: bool = False) -> Sc
         return openvino_script(path, entrant, "THROUGHPUT" if for_a_lane else "LATENCY")
     if entrant.library == "pytorch":
         return pytorch_script(path, entrant.precision)
-    return fcnkit_script(path, entrant.form)
+    return fcnkit_script(path, entrant)
 
 
-def stream_of(folder: Path, entrant: Entrant) -> Callable[[Iterable[np.ndarray]], Iterator[Any]]:
+def stream_of(folder: Path, entrant: Entrant) -> Callable[[Sequence[np.ndarray]], Iterator[Any]]:
     """A peer gets a thread for each core, which is its fastest way through many images."""
     if entrant.library == "fcnkit":
         from fcnkit import Segmenter
 
-        segment = Segmenter(file_of(folder, entrant), "cpu")
-        return lambda batches: segment.stream(batch[0] for batch in batches)
+        segment = Segmenter(fcnkit_engine(file_of(folder, entrant), entrant))
+        warm_up = cache(segment.warm_up)
+
+        def stream(batches: Sequence[np.ndarray]) -> Iterator[Any]:
+            warm_up(batches[0].shape[1:3])
+            return segment.stream(batch[0] for batch in batches)
+
+        return stream
     script = script_of(folder, entrant, for_a_lane=True)
     lanes = ThreadPoolExecutor(1 if entrant.library == "pytorch" else usable_cores())
     return lambda batches: lanes.map(script, batches)

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 import subprocess
 import sys
 import time
@@ -12,10 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from benchmarks import TRAINED
-from benchmarks.cpu_peers import Entrant, file_of, script_of, stream_of
+from benchmarks.cpu_peers import Entrant, script_of, stream_of
 from benchmarks.race_files import prepare, with_classes
 from benchmarks.weights import checkpoint_for, trained
 from fcnkit.core.confusion import Confusion
@@ -27,7 +27,7 @@ from fcnkit.data.split import Split
 from fcnkit.measure.latency import PAUSE_SECONDS, race
 from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture, Checkpoint
-from fcnkit.train.step import fastest_dtype
+from fcnkit.runtime.engines.cpu.openvino.library import has_bf16
 
 USUAL, HD = Size(320, 480), Size(1080, 1920)
 CALIBRATION_IMAGES, PHOTOS, STREAM_FRAMES, VAL_BLOCK = 32, 4, 8, 16
@@ -45,7 +45,15 @@ class Case(NamedTuple):
         return f"{self.model}, {self.size}{how}"
 
 
+# `fcn8s` and `fcn32s` are on ResNet-18. The default network runs 1080p in tiles, as no peer does.
 CASES = (
+    Case("dinov2", memory=True),
+    Case("dinov2", Size(96, 128)),
+    Case("dinov2", Size(375, 500)),
+    Case("dinov2", batch=4),
+    Case("dinov2", stream=True),
+    Case("mobilenetv3"),
+    Case("mobilenetv3", stream=True),
     Case("fcn8s", memory=True),
     Case("fcn32s learned"),
     Case("fcn8s", Size(96, 128)),
@@ -66,25 +74,42 @@ def checkpoint_of(model: str) -> Checkpoint:
     return with_classes(checkpoint, int(model.split()[1])) if "classes" in model else checkpoint
 
 
-def peers() -> list[Entrant]:
-    floats = ["fp32", "bf16"] if fastest_dtype(torch.device("cpu")) == torch.bfloat16 else ["fp32"]
-    kinds = {"onnxruntime": ["fp32", "int8"], "openvino": [*floats, "int8"]}
-    return [Entrant("pytorch", precision, "stock") for precision in floats] + [
+def precisions() -> list[str]:
+    return ["fp32", "bf16", "int8", "int8+bf16"] if has_bf16() else ["fp32", "int8"]
+
+
+def entrants(quick: bool) -> list[Entrant]:
+    """`quick` leaves out the stock scripts, which are never the fastest."""
+    every = [
         Entrant(library, precision, form)
-        for library, precisions in kinds.items()
-        for precision in precisions
-        for form in ("stock", "argmax")
+        for precision in precisions()
+        for library, forms in (
+            ("pytorch", ["stock"]),
+            ("onnxruntime", ["stock", "argmax"]),
+            ("openvino", ["stock", "argmax"]),
+            ("fcnkit", ["cpu", "auto", "trunk"]),
+        )
+        for form in forms
+    ]
+    return [
+        each
+        for each in every
+        if not (each.in_bf16 and (each.library == "onnxruntime" or each.form == "cpu"))
+        if not (each.library == "pytorch" and each.stored == "int8")
+        if not (quick and each.form == "stock")
     ]
 
 
-def time_case(folder: Path, case: Case, photos: list[np.ndarray]) -> dict[Entrant, float]:
+def time_case(
+    folder: Path, case: Case, photos: list[np.ndarray], quick: bool
+) -> dict[Entrant, float]:
     """Milliseconds an image. In each turn, every entrant gets the same photos."""
     sized = [resize_image(photo, case.size) for photo in photos]
     batches = [np.stack([photo] * case.batch) for photo in sized]
-    forms = [""] if case.stream else ["", "trunk"]
-    ours = [Entrant("fcnkit", precision, form) for precision in ("fp32", "int8") for form in forms]
     calls = {}
-    for entrant in (*peers(), *ours):
+    for entrant in entrants(quick):
+        if case.stream and entrant.form == "trunk":
+            continue
         if case.stream:
             frames = list(itertools.islice(itertools.cycle(batches), STREAM_FRAMES))
             calls[entrant] = partial(
@@ -97,8 +122,9 @@ def time_case(folder: Path, case: Case, photos: list[np.ndarray]) -> dict[Entran
                 itertools.cycle(batches),
             )
     slow = case.stream or case.batch > 1 or case.size == HD
-    calls_a_turn = 1 if slow else 2 if "vgg" in case.model else 2 * PHOTOS
-    times = race(calls, 3 if slow else 8, turn_seconds=0, turn_calls=calls_a_turn, warm_up=1)
+    calls_a_turn = 1 if slow else 2 if "vgg" in case.model else PHOTOS
+    rounds = (3 if slow else 4) * (1 if quick else 3)
+    times = race(calls, rounds, turn_seconds=0, turn_calls=calls_a_turn, warm_up=1)
     images = STREAM_FRAMES if case.stream else case.batch
     return {entrant: latency.p50_ms / images for entrant, latency in times.items()}
 
@@ -113,30 +139,28 @@ def peak_memory(folder: Path, entrant: Entrant, photo: np.ndarray) -> str:
 def summary(name: object, ms: dict[Entrant, float]) -> list[str]:
     """A row for each of our precisions: how many times faster we are than each kind of peer."""
     rows = []
-    for precision in ("fp32", "int8"):
-        ours, cells = ms[Entrant("fcnkit", precision, "")], []
+    for precision in precisions():
+        ours, cells = ms[Entrant("fcnkit", precision, "auto")], []
         for form in ("stock", "argmax"):
-            rivals = [peer for peer in peers() if peer[1:] == (precision, form)]
-            best = min(rivals, key=ms.__getitem__)
-            cells.append(f"{ms[best] / ours:.2f}x {best.library}")
-        trunk = ms.get(Entrant("fcnkit", precision, "trunk"))
-        cells.append(f"{ours / trunk:.2f}" if trunk else "")
+            rivals = [peer for peer in ms if peer[1:] == (precision, form)]
+            best = min(rivals, key=ms.__getitem__, default=None)
+            cells.append(f"{ms[best] / ours:.2f}x {best.library}" if best else "")
+        for form in ("cpu", "trunk"):
+            other = ms.get(Entrant("fcnkit", precision, form))
+            cells.append(f"{ours / other:.2f}" if other else "")
         rows.append(f"| {name} | {precision} | {ours:.1f} | {' | '.join(cells)} |")
     return rows
 
 
-def race_on_val(folder: Path, split: Split) -> list[str]:
-    """Every image at its own size; the tuned model, if `make tuned` has made one, runs too."""
-    entrants = [*peers(), Entrant("fcnkit", "fp32", ""), Entrant("fcnkit", "int8", "")]
-    if (TRAINED / "fcn8s.tuned.onnx").exists():
-        entrants.append(Entrant("fcnkit", "", "tuned"))
-        file_of(folder, entrants[-1]).write_bytes((TRAINED / "fcn8s.tuned.onnx").read_bytes())
+def race_on_val(folder: Path, split: Split, quick: bool) -> list[str]:
+    """Every image at its own size."""
+    runners = [each for each in entrants(quick) if each.form != "trunk"]
     examples = sorted(split, key=lambda example: Size(*example[1].shape).padded())
-    seconds, scores = dict.fromkeys(entrants, 0.0), {each: Confusion(21) for each in entrants}
+    seconds, scores = dict.fromkeys(runners, 0.0), {each: Confusion(21) for each in runners}
     for _, alike in itertools.groupby(examples, lambda example: Size(*example[1].shape).padded()):
         group = list(alike)
-        scripts = {entrant: script_of(folder, entrant) for entrant in entrants}
-        for first, entrant in itertools.product(range(0, len(group), VAL_BLOCK), entrants):
+        scripts = {entrant: script_of(folder, entrant) for entrant in runners}
+        for first, entrant in itertools.product(range(0, len(group), VAL_BLOCK), runners):
             time.sleep(PAUSE_SECONDS)
             scripts[entrant](group[first][0][None])  # compiling for a shape is not timed
             for image, truth in group[first : first + VAL_BLOCK]:
@@ -145,17 +169,22 @@ def race_on_val(folder: Path, split: Split) -> list[str]:
                 seconds[entrant] += time.perf_counter() - began
                 scores[entrant].add(truth, mask.astype(np.uint8))
     ms = {entrant: 1000 * total / len(examples) for entrant, total in seconds.items()}
-    fastest = min(ms[peer] for peer in peers())
-    print("\nfcn8s on val\n\n| entrant | mean ms | mIoU | speed of the fastest peer |")
+    fastest = min(ms[peer] for peer in runners if peer.library != "fcnkit")
+    print("\ndinov2 on val\n\n| entrant | mean ms | mIoU | speed of the fastest peer |")
     for entrant, each in ms.items():
         print(f"| {entrant} | {each:.1f} | {scores[entrant].miou:.2%} | {fastest / each:.2f}x |")
-    return summary("fcn8s, val", ms)
+    return summary("dinov2, val", ms)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the VOC folder that `make models` trained on")
-    parser.add_argument("--only", default="", help="part of a case's name; `val` is the last")
+    parser.add_argument(
+        "--only", default="", help="a regular expression for cases, `val` among them"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="fewer turns; no stock scripts or memory"
+    )
     arguments = parser.parse_args()
     splits = read_dataset(DataOptions(arguments.data), ["train", "val"]).splits
     training, validation = splits["train"].pairs, splits["val"]
@@ -173,17 +202,21 @@ def main() -> None:
         {name: version(name) for name in ("torch", "onnxruntime", "openvino", "nncf")},
     )
     rows = []
-    for case in (case for case in CASES if arguments.only in str(case)):
+    for case in (case for case in CASES if re.search(arguments.only, str(case))):
         folder = folder_of(case.model)
-        ms, photo = time_case(folder, case, photos), resize_image(photos[0], case.size)
+        ms, photo = (
+            time_case(folder, case, photos, arguments.quick),
+            resize_image(photos[0], case.size),
+        )
         print(f"\n{case}\n\n| entrant | ms | peak MB |")
         for entrant, each in ms.items():
-            memory = peak_memory(folder, entrant, photo) if case.memory else ""
+            with_memory = case.memory and not arguments.quick
+            memory = peak_memory(folder, entrant, photo) if with_memory else ""
             print(f"| {entrant} | {each:.1f} | {memory} |", flush=True)
         rows += summary(case, ms)
-    if arguments.only in "val":
-        rows += race_on_val(folder_of("fcn8s"), validation)
-    print("\n| case | precision | ms | fastest stock | fastest with argmax | of our trunk |")
+    if re.search(arguments.only, "val"):
+        rows += race_on_val(folder_of("dinov2"), validation, arguments.quick)
+    print("\n| case | precision | ms | best stock | best with argmax | of `cpu` | of our trunk |")
     print("\n".join(rows))
 
 

@@ -51,8 +51,15 @@ def prepare(folder: Path, checkpoint: Checkpoint, calibration: list[Path]) -> No
     converter.in_float(raw=True).save(folder / "fp32-stock.onnx")
     converter.in_int8(calibration, "cpu").save(folder / "fcnkit-int8.onnx")
     images = [pad(read_image(path)[None], converter.source.spec.padding) for path in calibration]
-    _quantise_for_onnxruntime(folder, images)
-    _quantise_for_openvino(folder, images)
+    is_transformer = checkpoint.model.architecture.backbone == "dinov2"
+    if is_transformer:  # for which ONNX Runtime recommends dynamic quantisation
+        files = folder / "fp32-stock.onnx", folder / "int8-stock.onnx"
+        quantization.quantize_dynamic(
+            *files, ["MatMul"], per_channel=True, reduce_range=lacks_vnni()
+        )
+    else:
+        _quantise_for_onnxruntime(folder, images)
+    _quantise_for_openvino(folder, images, is_transformer)
     for stock in folder.glob("*-stock.onnx"):
         model, tail = onnx.load(stock), Writer("argmax")
         tail.op("ArgMax", LOGITS, axis=1, keepdims=0, output=MASK)
@@ -89,11 +96,12 @@ def _quantise_for_onnxruntime(folder: Path, images: list[np.ndarray]) -> None:
     (folder / min(times, key=lambda name: times[name].p50_ms)).rename(folder / "int8-stock.onnx")
 
 
-def _quantise_for_openvino(folder: Path, images: list[np.ndarray]) -> None:
+def _quantise_for_openvino(folder: Path, images: list[np.ndarray], is_transformer: bool) -> None:
     import nncf
     import openvino
 
     model = openvino.Core().read_model(folder / "fp32-stock.onnx")
     feeds = nncf.Dataset([normalised(image) for image in images])
-    quantised = nncf.quantize(model, feeds, subset_size=len(images))
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+    quantised = nncf.quantize(model, feeds, subset_size=len(images), model_type=kind)
     openvino.save_model(quantised, folder / "int8.xml", compress_to_fp16=False)

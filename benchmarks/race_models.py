@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,23 +22,33 @@ from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture
 from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.engines.cpu.openvino.engine import OpenVinoEngine
 
 PHOTO_COUNT = 12
+ENGINES = (CpuEngine, OpenVinoEngine)
 
 
 def race_model(architecture: Architecture, photos: list[Pixels], rounds: int) -> str:
     checkpoint, weights = checkpoint_for(architecture)
     converter = Converter(ModuleSource(checkpoint.model, checkpoint.spec))
     script = onnxruntime_script(converter.in_float(raw=True).onnx.SerializeToString(), "stock")
-    ours = Segmenter(CpuEngine(converter.in_float()))
-    agreement = np.mean(script(photos[0][None]) == ours(photos[0]).mask)
-    if agreement < 0.9999:
-        raise SystemExit(f"{architecture}: only {agreement:.3%} of pixels agree; the race is void")
-    theirs, mine = itertools.cycle(photos), itertools.cycle(photos)
-    calls = {"stock": lambda: script(next(theirs)[None]), "fcnkit": lambda: ours(next(mine)).mask}
+    model, feed = converter.in_float(), itertools.cycle(photos)
+    calls = {"stock": lambda: script(next(feed)[None])}
+    for kind in ENGINES:
+        segment = Segmenter(kind(model))
+        segment.warm_up(photos[0].shape[:2])
+        agreement = np.mean(script(photos[0][None]) == segment(photos[0]).mask)
+        if agreement < 0.9999:
+            raise SystemExit(f"{architecture}: only {agreement:.3%} of {kind.name}'s pixels agree")
+        calls[kind.name] = partial(_next_mask, segment, itertools.cycle(photos))
     times = race(calls, rounds, turn_seconds=0, turn_calls=3, warm_up=1)
-    slow, fast = times["stock"].p50_ms, times["fcnkit"].p50_ms
-    return f"| {architecture} | {weights} | {slow:.1f} | {fast:.1f} | {slow / fast:.2f}x |"
+    stock, *ours = (each.p50_ms for each in times.values())
+    ratios = " | ".join(f"{stock / each:.2f}x" for each in ours)
+    return f"| {architecture} | {weights} | {stock:.1f} | {ratios} |"
+
+
+def _next_mask(segment: Segmenter, photos: Iterator[Pixels]) -> Pixels:
+    return segment(next(photos)).mask
 
 
 def main() -> None:
@@ -52,7 +64,7 @@ def main() -> None:
     photos = [resize_image(read_image(path), arguments.size) for path in paths]
 
     print(describe_machine(), f"ONNX Runtime {onnxruntime.__version__}, {arguments.size}\n")
-    print("| model | weights | stock ms | fcnkit ms | ratio |\n| --- | --- | --: | --: | --: |")
+    print("| model | weights | stock ms | `cpu` | `openvino` |\n| --- | --- | --: | --: | --: |")
     for architecture in ARCHITECTURES:
         if arguments.only in str(architecture):
             print(race_model(architecture, photos, arguments.rounds), flush=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import itertools
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from benchmarks import TRAINED
 from fcnkit.core.images.files import find_images
 from fcnkit.measure.latency import race
 
-FOLDER_IMAGES = 100
+FOLDER_IMAGES = 150  # so many that `predict` takes the engine that `Segmenter` does
 STOCK = """
 import sys, numpy as np, onnxruntime
 from PIL import Image
@@ -29,7 +30,7 @@ Image.fromarray(scores[0][0].argmax(0)[:height, :width].astype("uint8")).save(sy
 STREAM = """
 import sys, pathlib
 from fcnkit import Segmenter
-for result in Segmenter(sys.argv[1], "cpu").stream(sorted(pathlib.Path(sys.argv[2]).iterdir())):
+for result in Segmenter(sys.argv[1]).stream(sorted(pathlib.Path(sys.argv[2]).iterdir())):
     result.mask
 """
 
@@ -39,34 +40,41 @@ def python(*arguments: object) -> partial[object]:
     return partial(subprocess.run, command, check=True, capture_output=True)
 
 
+def report(title: str, calls: dict[str, partial[object]], rounds: int) -> None:
+    """Each call's time, and how many times as long as the first's it is."""
+    times = race(calls, rounds, turn_seconds=0, warm_up=0)
+    first = next(iter(times.values())).p50_ms
+    cells = (f"{name} {it.p50_ms:.0f} ms ({it.p50_ms / first:.2f})" for name, it in times.items())
+    print(f"{title}: {', '.join(cells)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEGs")
-    photos = find_images(parser.parse_args().photos)[:FOLDER_IMAGES]
+    parser.add_argument("--models", nargs="+", default=["dinov2", "mobilenetv3", "fcn8s"])
+    parser.add_argument("--images", type=int, default=FOLDER_IMAGES, help="in the folder, or 0")
+    parser.add_argument("--rounds", type=int, default=7, help="of cold starts")
+    given = parser.parse_args()
+    photos = find_images(given.photos)
     compileall.compile_dir(Path(fcnkit.__file__).parent, quiet=1)  # as pip does on installing
     with tempfile.TemporaryDirectory() as scratch:
         folder, out = Path(scratch, "photos"), Path(scratch, "masks")
         folder.mkdir()
-        for photo in photos:
+        for photo in photos[: given.images]:
             shutil.copy(photo, folder)
-        for precision in ("fp32", "int8"):
-            files = TRAINED / "race/fcn8s"  # made by race_cpu
+        for model, precision in itertools.product(given.models, ("fp32", "int8")):
+            files = TRAINED / "race" / model  # made by race_cpu
             ours, stock = files / f"fcnkit-{precision}.onnx", files / f"{precision}-stock.onnx"
             predict = partial(python, "-m", "fcnkit", "predict", ours, "-o", out)
             cold = {
                 "stock": python("-c", STOCK, stock, photos[0], Path(scratch, "a.png")),
                 "predict": predict(photos[0]),
+                "on openvino, cached": predict(photos[0], "--engine", "openvino"),
             }
-            many = {"stream": python("-c", STREAM, ours, folder), "predict": predict(folder)}
-            for title, calls, rounds in (
-                ("one image", cold, 7),
-                (f"{len(photos)} images", many, 2),
-            ):
-                rival, mine = race(calls, rounds, turn_seconds=0, warm_up=0).items()
-                print(
-                    f"{precision}, {title}: {rival[0]} {rival[1].p50_ms:.0f} ms, predict "
-                    f"{mine[1].p50_ms:.0f} ms, {mine[1].p50_ms / rival[1].p50_ms:.2f} times as long"
-                )
+            report(f"{model} {precision}, one image", cold, given.rounds)
+            if given.images:
+                many = {"stream": python("-c", STREAM, ours, folder), "predict": predict(folder)}
+                report(f"{model} {precision}, {given.images} images", many, rounds=2)
 
 
 if __name__ == "__main__":
