@@ -17,9 +17,9 @@ demo: .venv/demo-ready
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-# The other networks, Ray, and C++: ONNXRUNTIME_ROOT holds ONNX Runtime's include/ and lib/.
+# The other networks, MNN, Ray, and C++: ONNXRUNTIME_ROOT holds ONNX Runtime's include/ and lib/.
 test-heavy: .venv/dev-ready
-	$(BIN)/python -m pip install --quiet "ray[data]"
+	$(BIN)/python -m pip install --quiet "ray[data]" -e ".[mnn]"
 	$(BIN)/pytest -m heavy
 
 lint: .venv/dev-ready
@@ -105,5 +105,5 @@ $(BIN)/python:
 	touch $@ .venv/demo-ready
 
 .venv/race-ready: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[train,cpu,openvino]" nncf
+	$(BIN)/python -m pip install --quiet -e ".[train,cpu,openvino,mnn]" nncf
 	touch $@

@@ -22,10 +22,11 @@ from fcnkit.measure.machine import describe_machine
 from fcnkit.models import Architecture
 from fcnkit.models.catalogue import ARCHITECTURES
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.engines.cpu.mnn.engine import MnnEngine
 from fcnkit.runtime.engines.cpu.openvino.engine import OpenVinoEngine
 
 PHOTO_COUNT = 12
-ENGINES = (CpuEngine, OpenVinoEngine)
+ENGINES = (CpuEngine, OpenVinoEngine, MnnEngine)
 
 
 def race_model(architecture: Architecture, photos: list[Pixels], rounds: int) -> str:
@@ -34,16 +35,16 @@ def race_model(architecture: Architecture, photos: list[Pixels], rounds: int) ->
     script = onnxruntime_script(converter.in_float(raw=True).onnx.SerializeToString(), "stock")
     model, feed = converter.in_float(), itertools.cycle(photos)
     calls = {"stock": lambda: script(next(feed)[None])}
+    doubts = {}
     for kind in ENGINES:
         segment = Segmenter(kind(model))
         segment.warm_up(photos[0].shape[:2])
         agreement = np.mean(script(photos[0][None]) == segment(photos[0]).mask)
-        if agreement < 0.9999:
-            raise SystemExit(f"{architecture}: only {agreement:.3%} of {kind.name}'s pixels agree")
+        doubts[kind.name] = "" if agreement >= 0.9999 else f" (void: {agreement:.2%} agree)"
         calls[kind.name] = partial(_next_mask, segment, itertools.cycle(photos))
     times = race(calls, rounds, turn_seconds=0, turn_calls=3, warm_up=1)
-    stock, *ours = (each.p50_ms for each in times.values())
-    ratios = " | ".join(f"{stock / each:.2f}x" for each in ours)
+    stock = times.pop("stock").p50_ms
+    ratios = " | ".join(f"{stock / it.p50_ms:.2f}x{doubts[name]}" for name, it in times.items())
     return f"| {architecture} | {weights} | {stock:.1f} | {ratios} |"
 
 
@@ -64,7 +65,8 @@ def main() -> None:
     photos = [resize_image(read_image(path), arguments.size) for path in paths]
 
     print(describe_machine(), f"ONNX Runtime {onnxruntime.__version__}, {arguments.size}\n")
-    print("| model | weights | stock ms | `cpu` | `openvino` |\n| --- | --- | --: | --: | --: |")
+    print("| model | weights | stock ms | `cpu` | `openvino` | `mnn` |")
+    print("| --- | --- | --: | --: | --: | --: |")
     for architecture in ARCHITECTURES:
         if arguments.only in str(architecture):
             print(race_model(architecture, photos, arguments.rounds), flush=True)

@@ -16,7 +16,14 @@ from fcnkit.export import export
 from fcnkit.models import Architecture
 from fcnkit.runtime.engines.gpu import device
 from fcnkit.workflows.tiny_model import tiny_model
-from tests.helpers import CHECKOUT, lively_checkpoint, run, skip_with_a_gpu, skip_without
+from tests.helpers import (
+    CHECKOUT,
+    CPU_ENGINES,
+    lively_checkpoint,
+    run,
+    skip_with_a_gpu,
+    skip_without,
+)
 
 # Each parallel worker keeps to its own cores, or their libraries' threads would fight over them.
 if (WORKER := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -58,7 +65,7 @@ def tiny(tmp_path_factory):
     return path
 
 
-@pytest.fixture(params=["cpu", "openvino"])
+@pytest.fixture(params=CPU_ENGINES)
 def cpu_engine(request):
     skip_without(request.param)
     return request.param

@@ -34,6 +34,7 @@ CHECKOUT = Path(__file__).parent.parent
 CLASSES = ("background", "road", "car", "tree", "crack")
 GPU_ENGINES = [pytest.param(name, marks=pytest.mark.gpu) for name in ("trt", "cuda")]
 heavy = partial(pytest.param, marks=pytest.mark.heavy)
+CPU_ENGINES = ["cpu", "openvino", heavy("mnn")]
 
 
 def real_data(name):
@@ -150,6 +151,10 @@ def change_constant(graph, name, change):
     tensor = next(each for each in graph.initializer if each.name == name)
     value = numpy_helper.to_array(tensor)
     tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(value.copy()), value.dtype), name))
+
+
+def negate_first_layer(graph):
+    change_constant(graph, nodes(graph, "Conv")[0].input[1], np.negative)
 
 
 def nodes(graph, op_type):

@@ -2,14 +2,13 @@
 
 import sys
 
-import numpy as np
 import pytest
 from PIL import Image
 
 from fcnkit import Segmenter, SetupError
 from fcnkit.runtime.engines.cpu.openvino import library
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import change_constant, edited, fcnkit, nodes, skip_with_a_gpu, skip_without
+from tests.helpers import edited, fcnkit, negate_first_layer, skip_with_a_gpu, skip_without
 
 
 @pytest.fixture(autouse=True)
@@ -52,10 +51,7 @@ def test_without_the_extra(tiny, monkeypatch, caplog):
 
 
 def test_the_extra_takes_no_model_away(tiny, tmp_path, caplog):
-    def negated(graph):
-        change_constant(graph, nodes(graph, "Conv")[0].input[1], np.negative)
-
-    assert taken(edited(tiny, tmp_path / "edited.onnx", negated)) == ("cpu", "fp32")
+    assert taken(edited(tiny, tmp_path / "edited.onnx", negate_first_layer)) == ("cpu", "fp32")
     (warning,) = warnings(caplog)
     assert "fails its probes on OpenVINO" in warning
 

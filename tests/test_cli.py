@@ -167,7 +167,7 @@ def test_doctor_names_what_is_missing(monkeypatch):
     skip_without("openvino")
     pytest.importorskip("cuda.bindings")
     engines = fcnkit("doctor", "--full", "--json").json["engines"]
-    assert [name for name, each in engines.items() if each["runs"]] == ["openvino", "cpu"]
+    assert {name for name, it in engines.items() if it["runs"]} - {"mnn"} == {"openvino", "cpu"}
     assert "no NVIDIA driver" in engines["trt"]["detail"]
     assert "this is the CPU build" in engines["cuda"]["detail"]
     for name in ("cpu", "openvino"):
@@ -216,7 +216,7 @@ def test_bad_options_and_empty_data(tiny, checkpoint, shapes, tmp_path):
         (["train", shapes, "--crop", "100x100"], "100 high, 100 wide"),
         (["train", shapes, "--model", "unet"], "fcn32s, fcn16s, fcn8s"),
         (["bench", tiny, "--size", "big"], "HEIGHTxWIDTH"),
-        (["verify", tiny, "--engine", "tpu"], "trt, cuda, openvino, cpu, auto"),
+        (["verify", tiny, "--engine", "tpu"], "trt, cuda, mnn, openvino, cpu, auto"),
         (
             ["predict", checkpoint, shapes, "-o", tmp_path / "o", "--engine", "cpu"],
             "only on PyTorch",

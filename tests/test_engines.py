@@ -14,10 +14,10 @@ from fcnkit.runtime.engines.gpu.device import Gpu
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.workflows.engine_checks import CHECKS, GPU_CHECKS, any_size
 from fcnkit.workflows.tiny_model import noise, tiny_scores
-from tests.helpers import GPU_ENGINES, change_constant, edited, nodes, skip_without
+from tests.helpers import CPU_ENGINES, GPU_ENGINES, change_constant, edited, nodes, skip_without
 
 
-@pytest.fixture(params=["cpu", "openvino", "simulated", *GPU_ENGINES])
+@pytest.fixture(params=[*CPU_ENGINES, "simulated", *GPU_ENGINES])
 def engine(request, tiny):
     if request.param == "simulated":
         request.getfixturevalue("simulated_cuda")

@@ -24,7 +24,7 @@ from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.parity import GATES, Parity
 from fcnkit.workflows.engine_checks import CHECKS, expect_right
 from fcnkit.workflows.tiny_model import noise
-from tests.helpers import CHECKOUT, change_constant, edited, fcnkit, nodes, skip_without
+from tests.helpers import CHECKOUT, edited, fcnkit, negate_first_layer, skip_without
 
 IMAGE = noise((64, 96), 0)
 ARITHMETIC = ("Conv", "MatMul", "Add", "Mul", "Softmax", "LayerNormalization")
@@ -54,10 +54,6 @@ def compiled(monkeypatch):
 def masks_are_right(model, **options):
     with open_engine(model, "openvino", EngineOptions(**options)) as engine:
         expect_right(engine, [IMAGE], [Segmenter(engine)(IMAGE)])
-
-
-def negated(graph):
-    change_constant(graph, nodes(graph, "Conv")[0].input[1], np.negative)
 
 
 ALONE = """
@@ -98,7 +94,7 @@ def test_it_reports_nothing_home_and_needs_no_onnx_runtime(tiny, tmp_path):
 
 def test_a_model_must_pass_its_probes(tiny, tmp_path):
     with pytest.raises(CheckFailedError, match="fails its probes on OpenVINO"):
-        Segmenter(edited(tiny, tmp_path / "bad.onnx", negated), "openvino")
+        Segmenter(edited(tiny, tmp_path / "bad.onnx", negate_first_layer), "openvino")
 
 
 def test_a_real_network_in_every_form(exported, exported_raw):
@@ -140,7 +136,7 @@ class TestCache:
     def test_other_weights_settings_or_versions_miss(self, tiny, tmp_path, compiled, monkeypatch):
         monkeypatch.setattr("fcnkit.runtime.graph.weights._LARGE_TENSOR", 100)
         masks_are_right(tiny, threads=1)
-        other = edited(tiny, tmp_path / "other.onnx", negated)
+        other = edited(tiny, tmp_path / "other.onnx", negate_first_layer)
         with pytest.raises(CheckFailedError, match="pixels differ"):
             masks_are_right(other, threads=1, check_probes=False)
         masks_are_right(tiny, threads=2)
@@ -154,7 +150,7 @@ class TestCache:
     @pytest.mark.parametrize("damage", ["empty", "short", "one bit", "another model's"])
     def test_a_damaged_entry_is_replaced(self, tiny, tmp_path, compiled, entries, damage):
         unprobed = EngineOptions(check_probes=False)
-        open_engine(edited(tiny, tmp_path / "other.onnx", negated), "openvino", unprobed)
+        open_engine(edited(tiny, tmp_path / "other.onnx", negate_first_layer), "openvino", unprobed)
         (other,) = entries()
         masks_are_right(tiny)
         (entry,) = set(entries()) - {other}
@@ -171,7 +167,9 @@ class TestCache:
         assert len(compiled) == 3
 
     def test_a_whole_entry_that_fails_is_passed_over(self, tiny, tmp_path, monkeypatch):
-        wrong = OpenVinoEngine(ModelFile.load(edited(tiny, tmp_path / "other.onnx", negated)))
+        wrong = OpenVinoEngine(
+            ModelFile.load(edited(tiny, tmp_path / "other.onnx", negate_first_layer))
+        )
         for content in (b"no model", wrong._network.general().export()):
             monkeypatch.setattr(type(cache.CACHE), "read", lambda *_, it=content: bytearray(it))
             masks_are_right(tiny)

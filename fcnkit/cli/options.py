@@ -15,7 +15,7 @@ Model = Annotated[
     ),
 ]
 Checkpoint = Annotated[Path, Argument(metavar="CHECKPOINT", help="A .pt from `fcnkit train`.")]
-Engine = Annotated[str, Option(help="trt, cuda, openvino, cpu, or auto for the fastest here.")]
+Engine = Annotated[str, Option(help="trt, cuda, openvino, mnn, cpu, or auto for the fastest.")]
 Device = Annotated[int, Option(min=0, help="The GPU's number.")]
 Threads = Annotated[int | None, Option(help="For a CPU engine.  [default: the usable cores]")]
 Precision = Annotated[str | None, Option(help="fp32, fp16 or bf16.  [default: the model's own]")]

@@ -68,9 +68,11 @@ class ForkSafeSession:
         self._session, self._lock = None, threading.Lock()
 
 
-def one_thread_session(graph: ModelProto, name: str) -> ForkSafeSession:
-    content = graph.SerializeToString()
-    return ForkSafeSession(lambda: open_session(content, name, session_options(threads=1)))
+def one_thread_call(graph: ModelProto, name: str) -> Callable[..., Any]:
+    """From a graph's inputs, in their order, to its outputs."""
+    content, names = graph.SerializeToString(), [each.name for each in graph.graph.input]
+    session = ForkSafeSession(lambda: open_session(content, name, session_options(threads=1)))
+    return lambda *tensors: session.run(None, dict(zip(names, tensors, strict=True)))
 
 
 @contextmanager

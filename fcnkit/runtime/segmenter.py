@@ -32,8 +32,8 @@ _FILES = (str, os.PathLike, bytes, Image.Image)
 class Segmenter:
     """Runs an exported `.onnx`, or a built `.engine`. Safe to share between threads.
 
-    engine: "trt", "cuda", "openvino" or "cpu" runs on that or fails. "auto" takes the one that the
-        model was tuned for, or else the fastest that this machine has; `segment.engine` says which.
+    engine: "trt", "cuda", "openvino", "mnn" or "cpu" runs on that or fails. "auto" takes the one
+        that the model was tuned for, or else the fastest here; `segment.engine` says which.
     precision: "fp16" converts an fp32 model as it loads; "bf16" is for the `openvino` engine.
     device: the GPU's number.
     threads: for a CPU engine; by default, the cores that this process may use.

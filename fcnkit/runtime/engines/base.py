@@ -1,5 +1,6 @@
 """The contract that every engine keeps. tests/test_engines.py holds each of them to it."""
 
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -87,6 +88,14 @@ class EngineOptions:
         if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; it must be 1 to {MAX_THREADS}, or None")
 
+    @property
+    def may_start_slowly(self) -> bool:
+        """Whether `auto` should trade the `cpu` engine's quick start for another's speed.
+
+        The others have been timed beside it only on x86.
+        """
+        return not self.is_brief and platform.machine().lower() in ("x86_64", "amd64")
+
 
 class Run(ABC):
     """One batch on its way through an engine. Later work never changes what it returns."""
@@ -171,7 +180,7 @@ class Engine(ABC):
         return cls.precisions
 
     @classmethod
-    def is_preferred(cls, options: EngineOptions) -> bool:
+    def is_preferred(cls, model: ModelFile, options: EngineOptions) -> bool:
         """If not, `auto` tries it only after the others."""
         return True
 

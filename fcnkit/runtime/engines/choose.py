@@ -17,14 +17,15 @@ from fcnkit.core.errors import (
 from fcnkit.core.files import PathLike
 from fcnkit.runtime.engines.base import Engine, EngineOptions
 from fcnkit.runtime.engines.cpu.engine import CpuEngine
+from fcnkit.runtime.engines.cpu.mnn.engine import MnnEngine
 from fcnkit.runtime.engines.cpu.openvino.engine import OpenVinoEngine
 from fcnkit.runtime.engines.cuda import CudaEngine
 from fcnkit.runtime.engines.tensorrt.engine import TrtEngine
 from fcnkit.runtime.model_file import ModelFile
 
-# The fastest first.
+# The fastest first, for a model that each is preferred for.
 ENGINES: dict[str, type[Engine]] = {
-    each.name: each for each in (TrtEngine, CudaEngine, OpenVinoEngine, CpuEngine)
+    each.name: each for each in (TrtEngine, CudaEngine, MnnEngine, OpenVinoEngine, CpuEngine)
 }
 
 log = logging.getLogger("fcnkit")
@@ -98,7 +99,7 @@ def _open_first_that_runs(model: ModelFile, options: EngineOptions) -> Engine:
         raise InputError(f"no engine runs {model.name} in {options.precision}; drop the precision")
     lacks: list[str] = []
     failures: dict[str, FcnkitError] = {}  # of engines that have all they need, so these are news
-    for kind in sorted(kinds, key=lambda each: not each.is_preferred(options)):
+    for kind in sorted(kinds, key=lambda each: not each.is_preferred(model, options)):
         try:
             kind.require(options.device, quick=True)
         except SetupError as error:

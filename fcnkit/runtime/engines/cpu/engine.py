@@ -16,7 +16,7 @@ from fcnkit.runtime.graph.weights import SplitGraph
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.ort import (
     ForkSafeSession,
-    one_thread_session,
+    one_thread_call,
     onnxruntime,
     open_split,
     session_options,
@@ -46,9 +46,7 @@ class CpuEngine(BaseCpuEngine):
         self._shared_lane_session: Any = None
 
     def _load_tail(self, graph: ModelProto) -> Callable[..., Any]:
-        session = one_thread_session(graph, self._name)
-        names = [each.name for each in graph.graph.input]
-        return lambda *tensors: session.run(None, dict(zip(names, tensors, strict=True)))
+        return one_thread_call(graph, self._name)
 
     def _infer(self, tensor: Pixels | Floats, in_lane: bool) -> Any:
         session = self._lane_session() if in_lane else self._session

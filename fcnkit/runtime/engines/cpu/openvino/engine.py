@@ -1,6 +1,5 @@
 """The `openvino` engine: OpenVINO's CPU plugin."""
 
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -41,9 +40,8 @@ class OpenVinoEngine(BaseCpuEngine):
         return tuple(each for each in cls.precisions if each != "bf16" or library.has_bf16())
 
     @classmethod
-    def is_preferred(cls, options: EngineOptions) -> bool:
-        """It starts later than the `cpu` engine, and has been timed beside it only on x86."""
-        return not options.is_brief and platform.machine().lower() in ("x86_64", "amd64")
+    def is_preferred(cls, model: ModelFile, options: EngineOptions) -> bool:
+        return options.may_start_slowly
 
     @classmethod
     def open(cls, model: ModelFile, options: EngineOptions) -> "OpenVinoEngine":
