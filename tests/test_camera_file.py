@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from checks.simulated_gpu.network import SimulatedEngine
 from fcnkit import CheckFailedError, ModelError, ModelSpec, Segmenter
 from fcnkit.core.images.arrays import resize_and_pad, resize_image
 from fcnkit.core.images.resize import PILLOW_FILTERS
@@ -14,6 +15,7 @@ from fcnkit.core.sizes import Size
 from fcnkit.core.spec import RESAMPLING_FILTERS
 from fcnkit.export import camera, export
 from fcnkit.runtime.engines.cpu.openvino.library import openvino
+from fcnkit.runtime.engines.gpu.device import Gpu
 from fcnkit.runtime.graph.edit import IMAGE, Writer, assemble, empty_model, sides, tensor_info
 from fcnkit.runtime.graph.resizing import write_resize_and_pad
 from fcnkit.runtime.model_file import ModelFile
@@ -97,6 +99,13 @@ def test_our_engines_get_the_network_back_with_its_head(form):
     assert found.spec.precision == "fp16" or found.onnx.graph.node == source.onnx.graph.node
     assert fcnkit("verify", form, "--engine", "cpu", "--json").json["passed"]
     assert fcnkit("inspect", form, "--json").json["input"]["shape"] == [1, *SIZE, 3]
+
+
+def test_a_gpu_engine_gives_the_same_mask(form, simulated_cuda):
+    model = ModelFile.load(form)
+    if model.spec.target == "cpu":
+        pytest.skip("this form of INT8 is not for a GPU")
+    expect_segmenters_mask(Segmenter(SimulatedEngine(model, Gpu(0)))(FRAME).mask[None], form)
 
 
 @given(SIZES, SIZES, st.sampled_from([None, *RESAMPLING_FILTERS]))

@@ -44,6 +44,16 @@ def test_a_stream_side_by_side_gives_the_same_masks_and_leaves_no_thread(tiny, c
     assert set(threading.enumerate()) <= before
 
 
+@pytest.mark.parametrize("channels", ["rgb", "bgr"])
+def test_a_frame_that_two_threads_shrink_is_the_same_and_is_copied(tiny, channels):
+    frame = noise((721, 1283), 0)
+    one, two = (Segmenter(tiny, "cpu", threads=n, max_side=300, channels=channels) for n in (1, 2))
+    expected, found = one(frame), two(frame)
+    frame[:] = 0
+    assert np.array_equal(found.mask, expected.mask)
+    assert np.array_equal(found.overlay(), expected.overlay())
+
+
 def test_a_bad_thread_count(tiny):
     with pytest.raises(InputError, match="threads is 0"):
         Segmenter(tiny, threads=0)

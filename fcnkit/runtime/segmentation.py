@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fcnkit.runtime.engines.gpu.arrays import DeviceArray
     from fcnkit.runtime.regions.region import Region
 
-_BAND_PIXELS = 1 << 15  # which stay in the cache
+_BAND_ROWS = 16
 MASK_KIND = "predicted mask"
 PREDICTED = "model-labelled by fcnkit"  # in a saved mask, which tells it from one that is not
 
@@ -112,13 +112,19 @@ class Segmentation:
         shares[self.spec.foreground] = round(256 * opacity)
         colours[: len(self.spec.palette)] = self.spec.palette
         tints, rests = colours * shares + np.uint16(128), np.uint16(256) - shares
-        result, step = np.empty(image.shape, np.uint8), max(_BAND_PIXELS // mask.shape[1], 1)
-        for top in range(0, len(mask), step):
-            rows = slice(top, top + step)
-            mixed = rests.take(mask[rows], axis=0, mode="clip")
-            mixed *= image[rows]
-            mixed += tints.take(mask[rows], axis=0, mode="clip")
-            result[rows] = np.right_shift(mixed, 8, out=mixed)
+
+        def blend(pixels: Pixels, labels: Pixels) -> NDArray[np.uint16]:
+            mixed = rests.take(labels, axis=0) * pixels
+            mixed += tints.take(labels, axis=0)
+            return np.right_shift(mixed, 8, out=mixed)
+
+        result = np.empty(image.shape, np.uint8)
+        for top in range(0, len(mask), _BAND_ROWS):
+            rows = slice(top, top + _BAND_ROWS)
+            # Looking colours up is the slow part, and most columns keep their class down a band.
+            result[rows] = blend(image[rows], mask[top])
+            rest = (mask[rows] != mask[top]).any(axis=0).nonzero()[0]
+            result[rows, rest] = blend(image[rows].take(rest, 1), mask[rows].take(rest, 1))
         return result
 
     def save(self, path: PathLike) -> None:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from fcnkit.core.errors import InputError
 from fcnkit.core.images.bit_depth import to_8_bits
-from fcnkit.core.images.resize import resize_into
+from fcnkit.core.images.resize import Both, in_turn, resize_into
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import Bands, ModelSpec
 from fcnkit.core.voc import Colour
@@ -128,10 +128,12 @@ def resize_image(image: Pixels, size: Size, resample: str | None = None) -> Pixe
     return resized
 
 
-def resize_and_pad(image: Pixels, size: Size, spec: ModelSpec, bgr: bool) -> Pixels:
+def resize_and_pad(
+    image: Pixels, size: Size, spec: ModelSpec, bgr: bool, both: Both = in_turn
+) -> Pixels:
     """A contiguous HxWx3 image as the network's RGB input, a batch of one."""
     padded = np.empty((1, *size.padded(), 3), np.uint8)
-    resize_into(padded[0, : size.height, : size.width], image, spec.resample, bgr=bgr)
+    resize_into(padded[0, : size.height, : size.width], image, spec.resample, bgr=bgr, both=both)
     _fill_around(padded, size, spec.padding)
     return padded
 

@@ -8,7 +8,8 @@ A model from elsewhere keeps the filter that it was trained with: its spec's `re
 """
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,14 @@ from PIL import Image
 PILLOW_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 BOX_RATIO = 1.5  # below it, bilinear interpolation keeps at least half of any pixel
 STEPS = 16  # of a bilinear weight; a byte times two such weights fits 16 bits
-_BAND_VALUES = 1 << 17  # the rows being summed stay in the cache
+_BAND_VALUES = 1 << 18  # the rows being summed stay in the cache
+
+# Makes two calls, perhaps on two threads, and gives both results.
+Both = Callable[[Callable[[], Any], Callable[[], Any]], tuple[Any, Any]]
+
+
+def in_turn(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+    return first(), second()
 
 
 class Taps(NamedTuple):
@@ -57,6 +65,7 @@ def resize_into(
     resample: str | None = None,
     *,
     bgr: bool = False,
+    both: Both = in_turn,
 ) -> None:
     """Fill an HxWx3 RGB array, which may be the corner of a padded one, from a contiguous image."""
     (height, width), (old_height, old_width) = target.shape[:2], image.shape[:2]
@@ -69,12 +78,17 @@ def resize_into(
     total = down.total * across.total
     kind = np.promote_types(np.uint16, np.min_scalar_type(256 * total - 1))
     step = max(_BAND_VALUES // (3 * max(width, old_width)), 1)
-    for top in range(0, height, step):
-        band = slice(top, top + step)
-        sums = _sum_across(_sum_down(rows, down, band, kind), across)
-        sums += total // 2
-        sums //= total
-        target[band] = sums.reshape(-1, width, 3)
+
+    def fill(start: int, stop: int) -> None:
+        for top in range(start, stop, step):
+            band = slice(top, min(top + step, stop))
+            sums = _sum_across(_sum_down(rows, down, band, kind), across)
+            sums += total // 2
+            sums //= total
+            target[band] = sums.reshape(-1, width, 3)
+
+    middle = height // 2 if height > step else height
+    both(partial(fill, 0, middle), partial(fill, middle, height))
 
 
 def _sum_down(rows: NDArray[np.uint8], down: Taps, band: slice, kind: Any) -> NDArray[Any]:

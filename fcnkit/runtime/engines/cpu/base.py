@@ -16,6 +16,7 @@ from onnx import ModelProto
 from fcnkit.core.cpu_count import usable_cores
 from fcnkit.core.errors import ModelError
 from fcnkit.core.images.arrays import Floats, Pixels, own_rgb, pad, resize_and_pad
+from fcnkit.core.images.resize import in_turn
 from fcnkit.core.sizes import Size
 from fcnkit.runtime.engines.base import (
     SIDE_BY_SIDE_PIXELS,
@@ -33,6 +34,7 @@ from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.process import after_fork
 
 MAX_SIDE_BY_SIDE = 4  # one image to a core wastes no time on sharing out each layer
+_LARGE = 1 << 20  # bytes of a frame, from which waking a second thread saves time
 
 
 class BaseCpuEngine(Engine):
@@ -68,6 +70,8 @@ class BaseCpuEngine(Engine):
 
     def start_resized(self, image: Pixels, run_size: Size, *, bgr: bool, overlap: bool) -> Run:
         self._check((1, *run_size))
+        if not overlap and self._threads > 1 and image.flags.c_contiguous and image.size > _LARGE:
+            return self._finish(image[None], run_size, bgr, is_borrowed=True)
         return self._begin(own_rgb(image[None]), run_size, bgr, overlap)  # shrinking swaps channels
 
     def close(self) -> None:
@@ -115,12 +119,25 @@ class BaseCpuEngine(Engine):
     def _logits(self, normalised: Floats) -> Floats:
         return self._run(normalised)[0]
 
-    def _finish(self, images: Pixels, run_size: Size, bgr: bool, in_lane: bool = False) -> Run:
+    def _side_by_side(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+        """`second` runs in a lane, unless none has taken it by the time that `first` is done."""
+        try:
+            future = self._lanes.submit(second)
+        except RuntimeError:  # another thread is closing the engine
+            return in_turn(first, second)
+        return first(), second() if future.cancel() else future.result()
+
+    def _finish(
+        self, images: Pixels, run_size: Size, bgr: bool, in_lane: bool = False,
+        is_borrowed: bool = False,
+    ) -> Run:  # fmt: skip
+        """A borrowed frame is the caller's. An idle lane helps to shrink it, and then copies it."""
+        both = self._side_by_side if is_borrowed else in_turn
         head, tail, size = self._head, self._tail, Size(*images.shape[1:3])
         if run_size == size and not bgr:
             padded = pad(images, self.spec.padding)
         else:
-            padded = resize_and_pad(images[0], run_size, self.spec, bgr)
+            padded = resize_and_pad(images[0], run_size, self.spec, bgr, both)
         first, *others = self._run(padded, in_lane)
         inside, classes = (..., slice(run_size.height), slice(run_size.width)), self.spec.classes
         shape = padded.shape[:3]
@@ -132,10 +149,13 @@ class BaseCpuEngine(Engine):
                 f"{self._name} gives {first.shape} for {padded.shape}, or classes that it does not "
                 "name, so it is damaged; copy or export it again"
             )
-        if head:
-            masks = [head(each, run_size, size) for each in first.astype(np.float32, copy=False)]
-        else:
-            masks = [enlarge_mask(each, size) for each in first[inside]]
+
+        def each_mask() -> list[Pixels]:
+            if head:
+                return [head(each, run_size, size) for each in first.astype(np.float32, copy=False)]
+            return [enlarge_mask(each, size) for each in first[inside]]
+
+        masks, images = both(each_mask, images.copy) if is_borrowed else (each_mask(), images)
 
         def extra() -> Floats:
             planes = (tail(first) if tail else others)[0]
