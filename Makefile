@@ -9,7 +9,7 @@ KERNELS := fcnkit/runtime/engines/gpu
 # The GPU check uses whichever GPU packages you installed, in .venv if there is one.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo test test-heavy lint models race race-frontier race-training race-runtime race-answers gpu-check gpu-dry-run kernels arm-check
+.PHONY: demo test test-heavy lint models race race-frontier race-training race-runtime race-camera race-answers gpu-check gpu-dry-run kernels arm-check
 
 demo: .venv/demo-ready
 	$(BIN)/python -m fcnkit demo
@@ -20,6 +20,7 @@ test: lint
 # The other networks, MNN, Ray, and C++: ONNXRUNTIME_ROOT holds ONNX Runtime's include/ and lib/.
 test-heavy: .venv/dev-ready
 	$(BIN)/python -m pip install --quiet "ray[data]" -e ".[mnn]"
+	$(BIN)/python -m pip install --quiet --no-deps tritonclient
 	$(BIN)/pytest -m heavy
 
 lint: .venv/dev-ready
@@ -68,6 +69,9 @@ race-runtime: trained/fcn8s.onnx .venv/dev-ready
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.large_images "$(UNLABELLED)"
 	$(BIN)/python -m benchmarks.race_video "$(UNLABELLED)"
+
+race-camera: trained/fcn8s.onnx .venv/dev-ready
+	$(BIN)/python -m benchmarks.race_camera $< "$(VOC)"
 
 race-answers: trained/fcn8s.onnx .venv/dev-ready
 	$(BIN)/python -m benchmarks.regions $< "$(VOC)/JPEGImages"

@@ -13,6 +13,7 @@ from fcnkit.core.images.arrays import resize_and_pad, resize_image
 from fcnkit.core.images.resize import PILLOW_FILTERS
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import RESAMPLING_FILTERS
+from fcnkit.data.labels.class_file import read_class_file
 from fcnkit.export import camera, export
 from fcnkit.runtime.engines.cpu.openvino.library import openvino
 from fcnkit.runtime.engines.gpu.device import Gpu
@@ -182,6 +183,7 @@ def test_the_class_list(tiny, tmp_path):
     export(edited(tiny, tmp_path / "m.onnx", classes=names, palette=colours), input_size="64x64")
     path = tmp_path / "m.64x64.classes.txt"
     assert path.read_bytes().decode() == "0 0 0 sky\n1 2 3 road 2\n9 9 9 rüstung\n7 0 0 a b\n"
+    assert read_class_file(path).names == (*names[:3], "a b")
 
 
 @pytest.mark.parametrize("part", ["constant", "spec", "record"])

@@ -1,18 +1,22 @@
 """The manual's commands, run as they are written, on small data and with short schedules."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from google.protobuf import text_format
 from PIL import Image
 
 from fcnkit import Segmenter
 from fcnkit.core.sizes import Size
 from fcnkit.data.shapes import draw_shapes
+from fcnkit.runtime.graph.edit import sides
 from tests import their_networks as theirs
 from tests.helpers import CHECKOUT, fcnkit, write_video
 from tests.test_distillation import tiny_dinov2
@@ -81,6 +85,19 @@ def test_the_commands_run(page, workplace, monkeypatch):
             shutil.copy("fcn8s.pt", "round1.pt")
         if command == "train" and "fcn8s.pt" in arguments[:3] and "--init" not in arguments:
             Path("fcn8s.old1.pt").replace("fcn8s.pt")  # one that has learned, for what follows
+
+
+@pytest.mark.heavy
+def test_the_triton_configuration_fits_its_schema_and_the_file(tiny, tmp_path):
+    client = Path(pytest.importorskip("tritonclient").__file__).parent
+    schema = runpy.run_path(client / "grpc/model_config_pb2.py")  # its package would need gRPC
+    text = blocks(CHECKOUT / "docs/deployment.md", "pbtxt")
+    config = text_format.Parse(text, schema["ModelConfig"]())
+    fcnkit("export", tiny, "--input-size", "1080x1920", "--max-side", 64, "-o", tmp_path / "m.onnx")
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    assert [(end.name, end.data_type, end.dims) for end in (*config.input, *config.output)] == [
+        (end.name, schema["TYPE_UINT8"], sides(end)) for end in (*graph.input, *graph.output)
+    ]
 
 
 def test_the_readmes_python_runs(workplace):

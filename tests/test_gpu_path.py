@@ -42,7 +42,7 @@ def test_a_steady_frame_is_one_launch_and_no_allocation(
     engine, simulated_cuda, max_side, monkeypatch
 ):
     monkeypatch.delattr(resize_or_tile, "resize_image")  # nothing is resized on the host
-    monkeypatch.delattr(resize_or_tile, "enlarge_mask")
+    monkeypatch.delattr(resize_or_tile, "_ResizedRun")
     segment, frame = Segmenter(engine, max_side=max_side), noise((50, 70), 0)
     for round_number in range(10):
         simulated_cuda.reset()

@@ -130,6 +130,8 @@ def _written(model: ModelFile, parity: Parity, notes: list[str]) -> Exported:
     if model.spec.input_size:
         class_list = path.with_suffix(CLASS_LIST_SUFFIX)
         notes = [*notes, check_camera(model), f"its classes and colours are in {class_list}"]
+        if model.spec.target == "cpu":
+            notes.append("this form of INT8 is for CPUs; TensorRT needs --target trt, or fp16")
         save_class_list(model.spec, class_list)
     model.save(path)
     return Exported(path, model.spec, parity, notes)

@@ -7,7 +7,7 @@ from fcnkit.core.images.arrays import Floats, Pixels, own_rgb, resize_image
 from fcnkit.core.sizes import GRID, MAX_IMAGE_PIXELS, Size, check_max_side
 from fcnkit.core.tiling import least_tile, margin_of, tile_for
 from fcnkit.runtime.engines.base import Engine, Run
-from fcnkit.runtime.enlarge import enlarge_mask, enlarge_planes
+from fcnkit.runtime.enlarge import enlarge_planes
 from fcnkit.runtime.tiles import run_in_tiles
 
 
@@ -85,7 +85,7 @@ class _ResizedRun(Run):
 
     def masks(self) -> Pixels:
         if self._masks is None:
-            self._masks = enlarge_mask(self._small.masks()[0], self._size)[None]
+            self._masks = self._small.mask_at(self._size)[None]
         return self._masks
 
     def images(self) -> Pixels:

@@ -14,6 +14,7 @@ from fcnkit.core.errors import CheckFailedError, InputError, SetupError, check_c
 from fcnkit.core.images.arrays import Floats, Pixels, normalise, own_rgb, pad
 from fcnkit.core.sizes import Size, SizeLike, check_run_size
 from fcnkit.core.spec import RUN_PRECISIONS, ModelSpec
+from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.runtime.model_file import ModelFile
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.probes import Probes
@@ -111,6 +112,10 @@ class Run(ABC):
     @abstractmethod
     def images(self) -> Pixels:
         """The NxHxWx3 RGB images as they were when the run started."""
+
+    def mask_at(self, size: Size) -> Pixels:
+        """The mask of a single image that was resized from this size."""
+        return enlarge_mask(self.masks()[0], size)
 
     def extra(self) -> Floats:
         """NxKxHxW: the output that the spec's `extra` names."""

@@ -157,8 +157,10 @@ class GpuEngine(Engine):
 
     def _job(self, batch: int, size: Size, run_size: Size, bgr: bool) -> Job:
         shapes, is_resized = mask_shapes(batch, run_size, self.spec), size != run_size
-        keeps_extra = self.keeps_scores or bool(shapes.extra)
-        if self.head_stride and (self.keeps_scores or is_resized):
+        # The host resizes with a filter that no kernel has, and then enlarges the mask too.
+        keeps_scores = self.keeps_scores or self.spec.resample not in RESAMPLING
+        keeps_extra = keeps_scores or bool(shapes.extra)
+        if self.head_stride and (keeps_scores or is_resized):
             scores = coarse_scores(shapes.output, len(self.spec.classes), self.head_stride)
             shapes = shapes._replace(extra=scores)
         resample = self.spec.resample if is_resized else None

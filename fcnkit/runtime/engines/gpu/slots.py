@@ -25,6 +25,7 @@ from fcnkit.runtime.engines.gpu.cuda_graphs import Shapes
 from fcnkit.runtime.engines.gpu.device import Buffer, Event, Gpu
 from fcnkit.runtime.engines.gpu.onnx_graph import COARSE_SCORES
 from fcnkit.runtime.enlarge import enlarge_planes
+from fcnkit.runtime.score_mask import mask_from_scores
 
 SLOT_COUNT = 8  # a slot takes memory only once it is used
 
@@ -147,6 +148,13 @@ class GpuRun(Run):
                 self._fetch_images()
         assert self._images is not None
         return self._images
+
+    def mask_at(self, size: Size) -> Pixels:
+        if self.scores() is None:
+            return super().mask_at(size)
+        self.masks()  # which refuses scores that are not finite
+        (scores,), run_size = self._second_output(), self._job.run_size
+        return mask_from_scores(scores, run_size.padded().width // scores.shape[2], run_size, size)
 
     def extra(self) -> Floats:
         height, width = self._job.run_size
