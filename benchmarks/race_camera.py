@@ -29,7 +29,7 @@ from fcnkit.workflows.predict import run
 
 FRAME, SIDE = Size(1080, 1920), 512
 FORMAT = Format(Fraction(25), FRAME.height, None)
-PHOTOS, PAN = 4, 6  # each photo is panned across for this many frames
+PHOTOS, PAN = 4, 5  # each photo is panned across for this many frames
 
 
 def script(engine: Engine, frame: Pixels) -> Pixels:
@@ -72,7 +72,7 @@ def time_many_frames(engine: Engine, segment: Segmenter, frames: list[Pixels], h
         "predict on a video": partial(predict, engine, here / "in.mp4", here / "out"),
         "decoding and encoding alone": partial(copy_video, here / "in.mp4", here / "copy.mp4"),
     }
-    ms = {name: each.p50_ms / len(frames) for name, each in race(calls, 1, 0, warm_up=0).items()}
+    ms = {name: each.p50_ms / len(frames) for name, each in race(calls, 2, 0, warm_up=0).items()}
     for name, each in ms.items():
         print(f"{name}: {each:.1f} ms a frame, {ms['one at a time'] / each:.0%} of the rate")
 

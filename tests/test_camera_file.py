@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from checks.simulated_gpu.network import SimulatedEngine
 from fcnkit import CheckFailedError, ModelError, ModelSpec, Segmenter
 from fcnkit.core.images.arrays import resize_and_pad, resize_image
+from fcnkit.core.images.files import read_image
 from fcnkit.core.images.resize import PILLOW_FILTERS
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import RESAMPLING_FILTERS
 from fcnkit.data.labels.class_file import read_class_file
+from fcnkit.data.shapes import draw_shapes
 from fcnkit.export import camera, export
 from fcnkit.runtime.engines.cpu.openvino.library import openvino
 from fcnkit.runtime.engines.gpu.device import Gpu
@@ -84,13 +86,17 @@ def test_plain_openvino(form):
 def test_tensorrt_builds_it(form):
     if ModelFile.load(form).spec.target == "cpu":
         pytest.skip("this form of INT8 is not for TensorRT")
-    assert tensorrt_10_violations(onnx.load(form)) == []
+    expect_tensorrt_to_build(form)
+
+
+def expect_tensorrt_to_build(path):
+    assert tensorrt_10_violations(onnx.load(path)) == []
     trt = pytest.importorskip("tensorrt_rtx")
     logger = trt.Logger()
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    assert parser.parse(form.read_bytes())
+    assert parser.parse(path.read_bytes())
     assert builder.build_serialized_network(network, builder.create_builder_config())
 
 
@@ -131,6 +137,21 @@ def test_from_a_module_whose_head_is_not_known(tmp_path):
     module = torch.nn.Conv2d(3, len(CLASSES), 5, padding=2)
     done = export(module, ModelSpec(CLASSES), tmp_path / "m.onnx", input_size=SIZE, max_side=120)
     expect_segmenters_mask(on_onnx_runtime(onnx.load(done.path))(FRAME[None])[0], done.path)
+
+
+@pytest.mark.parametrize("target", ["cpu", "trt"])
+def test_quantised_as_it_is_exported(target, tmp_path):
+    source = edited(CHECKOUT / "tests/formats/pruned-1.onnx", tmp_path / "m.onnx")
+    draw_shapes(tmp_path / "data", {"train": 8}, Size(64, 96))
+    photos = tmp_path / "data/JPEGImages"
+    options = {"precision": "int8", "target": target, "calibrate": photos, "max_side": 96}
+    path = export(source, input_size=SIZE, **options).path
+    frame = resize_image(read_image(min(photos.iterdir())), SIZE)
+    (mask,) = on_onnx_runtime(onnx.load(path))(frame[None])
+    assert np.mean(mask == Segmenter(path, "cpu")(frame).mask) >= 0.995
+    assert len(np.unique(mask)) > 1
+    if target == "trt":
+        expect_tensorrt_to_build(path)
 
 
 @pytest.mark.heavy

@@ -54,6 +54,12 @@ def test_a_frame_that_two_threads_shrink_is_the_same_and_is_copied(tiny, channel
     assert np.array_equal(found.overlay(), expected.overlay())
 
 
+def test_warming_up_a_large_frame_that_is_shrunk_readies_its_stream(tiny):
+    segment = Segmenter(tiny, "cpu", threads=2, max_side=64)
+    segment.warm_up((1080, 1920))
+    assert segment._engine._shared_lane_session
+
+
 def test_a_bad_thread_count(tiny):
     with pytest.raises(InputError, match="threads is 0"):
         Segmenter(tiny, threads=0)

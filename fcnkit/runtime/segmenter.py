@@ -1,5 +1,6 @@
 """Segmenter: image in, mask out."""
 
+import math
 import os
 import weakref
 from collections import deque
@@ -131,9 +132,8 @@ class Segmenter:
         with self._engine.warming_up():
             for _ in range(1 if self._fitter.is_tiled(Size.of(size)) else WARM_UP_FRAMES):
                 self(frame)
-            self.batch(
-                [frame] * (self._engine.runs_in_flight if frame.size <= SIDE_BY_SIDE_PIXELS else 0)
-            )
+            if math.prod(self._fitter.run_size(Size.of(size))) <= SIDE_BY_SIDE_PIXELS:
+                self.batch([frame] * self._engine.runs_in_flight)
 
     def close(self) -> None:
         """Let runs under way finish, then free everything. Results stay valid."""
