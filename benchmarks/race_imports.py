@@ -5,7 +5,6 @@ run is slow; delete the .onnx files to export again.
 """
 
 import argparse
-import io
 import itertools
 import time
 import warnings
@@ -15,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
+import transformers
 
 from benchmarks import TRAINED
 from benchmarks.their_models import (
@@ -40,15 +40,16 @@ ROUNDS = 5
 Script = Callable[[np.ndarray], np.ndarray]
 
 
-def onnxruntime_script(theirs: TheirPipeline, photo: np.ndarray) -> Script:
+def onnxruntime_script(theirs: TheirPipeline, photo: np.ndarray, path: Path) -> Script:
     """The library's own steps around a plain export."""
-    graph, options = io.BytesIO(), onnxruntime.SessionOptions()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    if not path.exists():
         example = (prepared(theirs.processor, photo),)
-        torch.onnx.export(theirs.network, example, graph, input_names=["x"], dynamo=False)
+        torch.onnx.export(
+            theirs.network, example, path, input_names=["x"], external_data=False, verbose=False
+        )
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = usable_cores()
-    session = onnxruntime.InferenceSession(graph.getvalue(), options)
+    session = onnxruntime.InferenceSession(path, options)
     return lambda image: theirs(
         image, lambda inputs: torch.from_numpy(session.run(None, {"x": inputs.numpy()})[0])
     )
@@ -58,12 +59,14 @@ def scripts_for(
     folder: Path, data: Path, photo: np.ndarray, engines: list[str], precisions: list[str]
 ) -> dict[str, Script]:
     theirs = TheirPipeline(folder)
-    scripts = {"its library": theirs, "ONNX Runtime stock": onnxruntime_script(theirs, photo)}
+    stock = onnxruntime_script(theirs, photo, folder.with_suffix(".stock.onnx"))
+    scripts = {"its library": theirs, "ONNX Runtime stock": stock}
+    fp32 = folder.with_suffix(".fp32.onnx")
+    if not fp32.exists():
+        export(folder, output=fp32)
     for precision, engine in itertools.product(precisions, engines):
-        path = folder.with_suffix(f".{precision}.onnx")
-        if not path.exists():
-            calibrate = data if precision == "int8" else None
-            export(folder, output=path, precision=precision, calibrate=calibrate)
+        if not (path := folder.with_suffix(f".{precision}.onnx")).exists():
+            export(fp32, output=path, precision=precision, calibrate=data)
         segment = Segmenter(path, engine)
         scripts[f"{precision} on {segment.engine}"] = lambda image, run=segment: run(image).mask
     return scripts
@@ -86,17 +89,19 @@ def milliseconds(scripts: dict[str, Script], photos: list[np.ndarray]) -> dict[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="labelled images, with train and val")
-    parser.add_argument("--only", default="", help="part of a network's name")
+    parser.add_argument("--only", nargs="+", default=SMP + TRANSFORMERS, help="networks")
     parser.add_argument("--engines", nargs="+", default=["cpu", "openvino"])
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
     parser.add_argument("--keep", type=Path, default=TRAINED / "imports", help="for the models")
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore")  # the libraries' own, which would break up the table
+    transformers.logging.disable_progress_bar()
     torch.set_num_threads(usable_cores())
     splits = read_dataset(DataOptions(arguments.data), ("train", "val")).splits
     train, val = splits["train"], splits["val"]
     photos = [image for image, _ in val.part(slice(None, None, -(-len(val) // PHOTOS)))]
     print("| network | run by | time | against its library | pixels as its library's |")
-    for name in (each for each in SMP + TRANSFORMERS if arguments.only in each):
+    for name in arguments.only:
         folder = arguments.keep / name
         if not folder.exists():
             some = train.part(slice(None, None, -(-len(train) // 64)))
