@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from onnx import numpy_helper
+from PIL import Image
 
 from fcnkit import FcnkitError, ModelSpec, SetupError
 from fcnkit.cli import main
@@ -46,6 +47,21 @@ def real_data(name):
 
 def training_split(folder, **options):
     return read_dataset(DataOptions(folder, **options), ["train"]).splits["train"]
+
+
+def coloured_blobs(folder):
+    """Data that a few steps can learn: each pixel's class is its brightest channel."""
+    for part in ("images", "masks"):
+        (folder / part).mkdir(parents=True)
+    for index in range(16):
+        coarse = np.random.default_rng(index).integers(0, 256, (3, 3, 3), np.uint8)
+        image = Image.fromarray(coarse).resize((240, 180), Image.Resampling.BICUBIC)
+        image.save(folder / f"images/{index}.png")
+        Image.fromarray(np.argmax(image, 2).astype(np.uint8)).save(folder / f"masks/{index}.png")
+    return [
+        [np.array(Image.open(folder / part / f"{index}.png")) for part in ("images", "masks")]
+        for index in range(16)
+    ]
 
 
 def skip_without(engine):

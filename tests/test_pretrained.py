@@ -23,7 +23,7 @@ from fcnkit import Segmenter
 from fcnkit.core.sizes import Size
 from fcnkit.export import ImportOptions
 from fcnkit.importers.source import open_source
-from tests.helpers import fcnkit
+from tests.helpers import coloured_blobs, fcnkit
 from tests.saved_models import CLASSES, SIDE, TINY, change_json, save_untrained
 from tests.test_import import picture
 
@@ -46,21 +46,6 @@ def _saved(originals, tmp_path, monkeypatch):
 
 def opened(folder, **options):
     return open_source(Path(folder), ImportOptions(**options))
-
-
-def coloured_blobs(folder):
-    """Data that a few steps can learn: each pixel's class is its brightest channel."""
-    for part in ("images", "masks"):
-        (folder / part).mkdir(parents=True)
-    for index in range(16):
-        coarse = np.random.default_rng(index).integers(0, 256, (3, 3, 3), np.uint8)
-        image = Image.fromarray(coarse).resize((240, 180), Image.Resampling.BICUBIC)
-        image.save(folder / f"images/{index}.png")
-        Image.fromarray(np.argmax(image, 2).astype(np.uint8)).save(folder / f"masks/{index}.png")
-    return [
-        [np.array(Image.open(folder / part / f"{index}.png")) for part in ("images", "masks")]
-        for index in range(16)
-    ]
 
 
 def trained_and_exported(name, side):
