@@ -19,6 +19,7 @@ from fcnkit.data.shapes import draw_shapes
 from fcnkit.runtime.graph.edit import sides
 from tests import their_networks as theirs
 from tests.helpers import CHECKOUT, fcnkit, write_video
+from tests.saved_models import save_untrained
 from tests.test_distillation import tiny_dinov2
 from tests.test_geotiff import write as write_geotiff
 from tests.test_import import from_jetson, made, save_onnx
@@ -62,6 +63,7 @@ def test_the_commands_run(page, workplace, monkeypatch):
         torch.save(from_jetson(made(theirs.jetson).state_dict()), "model_best.pth.tar")
         Path("my_model.py").write_text(Path(theirs.__file__).read_text() + "build = Small")
         torch.save(made(theirs.Small).state_dict(), "weights.pt")
+        save_untrained("Segformer", "my-segformer")
         save_onnx(made(theirs.Small), "theirs.onnx")
         exec(blocks(page, "python"), {"module": made(theirs.Small)})
     if page.name == "labelling.md":
