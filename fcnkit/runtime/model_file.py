@@ -1,6 +1,7 @@
 """The `.onnx` file: a graph, with its spec and probes in the metadata."""
 
 import json
+import mmap
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -76,7 +77,7 @@ class ModelFile:
 
 def parse_model(path: PathLike) -> ModelProto:
     content = read_model_bytes(Path(path))
-    if content.startswith((b"PK\x03\x04", b"\x80\x02")):
+    if bytes(content[:4]).startswith((b"PK\x03\x04", b"\x80\x02")):
         raise ModelError(
             f"{path} is a PyTorch checkpoint or another archive, not an ONNX model; "
             f"`fcnkit export {path}` makes one from a checkpoint"
@@ -94,11 +95,15 @@ def has_spec(model: ModelProto) -> bool:
     return any(entry.key == SPEC_KEY for entry in model.metadata_props)
 
 
-def read_model_bytes(path: Path) -> bytes:
+def read_model_bytes(path: Path) -> memoryview:
+    """Mapped: a copy of the default network's file would add 50 ms to a cold start."""
     try:
-        if path.stat().st_size > MAX_MODEL_BYTES:
+        if (length := path.stat().st_size) > MAX_MODEL_BYTES:
             raise ModelError(f"{path} is over 2 GB, which no model file is; check the path")
-        return path.read_bytes()
+        with open(path, "rb") as file:
+            return memoryview(
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if length else b""
+            )
     except OSError as error:
         raise ModelError(
             f"cannot read the model {path}: {error.strerror}; check the path"

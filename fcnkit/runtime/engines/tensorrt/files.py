@@ -94,13 +94,13 @@ class BuiltEngine:
 
     @classmethod
     def load(cls, path: Path) -> "BuiltEngine":
-        plan = read_model_bytes(path)
+        plan = bytes(read_model_bytes(path))
         if not record_path(path).is_file():
             raise ModelError(
                 f"{path} has no {record_path(path).name} beside it, which holds its classes and "
                 "fingerprint; copy that too, or make both with `fcnkit build X.onnx --engine trt`"
             )
-        return cls.from_record(plan, read_model_bytes(record_path(path)), path)
+        return cls.from_record(plan, bytes(read_model_bytes(record_path(path))), path)
 
     def save(self, path: Path) -> None:
         kind = f"engine {self.fingerprint.precision} for {self.fingerprint.machine}"
