@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fcnkit.core.cpu_count import usable_cores
+from fcnkit.core.sizes import Size
 from fcnkit.measure.machine import peak_memory_mb
 
 Script = Callable[[np.ndarray], np.ndarray]
@@ -158,8 +159,8 @@ def fcnkit_script(path: Path, entrant: Entrant) -> Script:
     segment = Segmenter(engine)
 
     def script(images: np.ndarray) -> np.ndarray:
-        if images.shape not in shapes:
-            shapes.add(images.shape)
+        if (shape := (len(images), Size(*images.shape[1:3]).padded())) not in shapes:
+            shapes.add(shape)
             with engine.warming_up():
                 engine.masks(images)
         if entrant.form == "trunk":  # what it returns is no mask

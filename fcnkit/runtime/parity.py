@@ -23,7 +23,8 @@ class Gate(NamedTuple):
 GATES = {
     "fp32": Gate(5e-5, 0.999, 0.99),
     "fp16": Gate(1e-2, 0.995, 0.95),
-    "bf16": Gate(5e-2, 0.97, 0.8, least_clear_pixels=64),
+    # Rounding moves the default network's boundaries, which changes 2e-5 of a photo's clear pixels.
+    "bf16": Gate(5e-2, 0.97, 0.8, clear_differences=1e-4, least_clear_pixels=64),
     # For an INT8 file's probes, in which export has set the leads within its noise to zero.
     "int8": Gate(1e-3, 0.95, 0.25, least_pixels=256),
 }

@@ -16,7 +16,7 @@ def command(
     ] = None,
     engine: Annotated[
         list[str] | None,
-        Option(help="trt, cuda, openvino, cpu or auto; may be repeated.  [default: auto]"),
+        Option(help="trt, cuda, openvino, mnn, cpu or auto; repeatable.  [default: auto]"),
     ] = None,
     size: Annotated[
         list[str] | None,
