@@ -68,7 +68,6 @@ race-training: .venv/dev-ready
 race-runtime: trained/fcn8s.onnx .venv/dev-ready
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.large_images "$(UNLABELLED)"
-	$(BIN)/python -m benchmarks.race_video "$(UNLABELLED)"
 
 race-camera: trained/fcn8s.onnx .venv/dev-ready
 	$(BIN)/python -m benchmarks.race_camera $< "$(VOC)"

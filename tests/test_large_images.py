@@ -12,7 +12,6 @@ from fcnkit import InputError, ModelSpec, Segmenter
 from fcnkit.core.tiling import spans
 from fcnkit.export import export
 from fcnkit.models.reference import numpy_scores
-from fcnkit.runtime import resize_or_tile
 from fcnkit.runtime.engines.base import EngineOptions
 from fcnkit.runtime.engines.choose import open_engine
 from fcnkit.runtime.engines.gpu.device import Gpu
@@ -85,13 +84,13 @@ def test_past_the_profile_or_the_limit_an_image_is_tiled(model, monkeypatch):
     segment._engine.limits = Profile.of(max_size=(256, 320))
     assert sizes_run(segment, monkeypatch) <= 320
     monkeypatch.setattr("fcnkit.core.tiling.WHOLE_PIXELS", 100_000)
-    monkeypatch.setattr(resize_or_tile, "TILE", 256)
+    monkeypatch.setattr("fcnkit.core.tiling.TILE", 256)
     assert sizes_run(Segmenter(model, "cpu"), monkeypatch) <= 256
 
 
 def test_a_network_with_global_pooling_is_tiled_only_on_request(tmp_path, monkeypatch):
     monkeypatch.setattr("fcnkit.core.tiling.WHOLE_PIXELS", 100_000)
-    monkeypatch.setattr(resize_or_tile, "TILE", 256)
+    monkeypatch.setattr("fcnkit.core.tiling.TILE", 256)
     pooled = export(network(Pooled()), SPEC, tmp_path / "m.onnx")
     assert pooled.spec.margin is None
     assert sizes_run(Segmenter(pooled, "cpu"), monkeypatch) == 530
