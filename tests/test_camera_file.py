@@ -47,6 +47,7 @@ FORMS = {
     "shrunk and tiled": ("tiny", {"tile": 160, "margin": 32}, {"max_side": 400}),
     "fp16": ("tiny", {}, {"max_side": 120, "precision": "fp16"}),
     "Pillow's filter": ("tiny", {"resample": "bicubic"}, {"max_side": 120}),
+    "fixed size": ("tiny", {"fixed_size": (64, 96), "resample": "linear"}, {}),
     "learned head": ("learned-1.onnx", {}, {"max_side": 120}),
     "tuned INT8": (
         "int8-1.onnx",
@@ -196,6 +197,11 @@ def test_a_stored_max_side_is_the_one_given_at_run_time(tiny, tmp_path):
     source = edited(tiny, tmp_path / "m.onnx", **TRAINED)
     stored = Segmenter(export(source, max_side=100), "cpu")
     assert np.array_equal(stored(FRAME).mask, Segmenter(source, "cpu", max_side=100)(FRAME).mask)
+
+
+def test_a_max_side_that_is_stored_as_a_ratio_is_announced(tiny, tmp_path):
+    source = edited(tiny, tmp_path / "m.onnx", scale="pixel", **TRAINED)
+    assert "runs at 50% of its size" in fcnkit("export", source, "--max-side", 60).out
 
 
 def test_the_class_list(tiny, tmp_path):

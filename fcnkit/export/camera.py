@@ -20,7 +20,7 @@ from fcnkit.runtime.ort import open_session, translated_errors
 from fcnkit.runtime.segmenter import Segmenter
 
 AGREEMENT = 0.995  # of a camera's graph with Segmenter
-MAX_RUN_PIXELS = 1 << 23  # 2160x3840, whose tiles need about 3 GB at once
+MAX_RUN_PIXELS = 1 << 23  # 2160x3840; the graph holds all its tiles in memory at once
 CLASS_LIST_SUFFIX = ".classes.txt"
 
 
@@ -41,9 +41,15 @@ class Sizing:
         if self.max_side and not spec.scale:  # it settles how large images run, so none is refused
             spec = replace(spec, source_sides=None, trained_side=None)
         spec = replace(spec, max_side=self.max_side or spec.max_side)
+        usual, notes = spec.scaling.usual_side, []
+        if self.max_side and spec.scale == "pixel" and usual:
+            notes.append(
+                f"with --scale pixel, --max-side is a ratio: every image runs at "
+                f"{min(self.max_side / usual, 1):.0%} of its size; for a limit, give --scale frame"
+            )
         if not (given := self.input_size or spec.input_size):
-            return spec, []
-        frame, longest, notes = Size(*given), spec.scaling.longest_side, []
+            return spec, notes
+        frame, longest = Size(*given), spec.scaling.longest_side
         spec = replace(spec, input_size=frame)
         if not (spec.scale or spec.fixed_size) and longest and max(frame) > longest:
             spec = replace(spec, scale="frame")
