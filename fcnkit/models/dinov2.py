@@ -54,8 +54,7 @@ class Block(nn.Module):
             layer(normed).unflatten(2, (self.heads, -1))
             for layer in (self.query, self.key, self.value)
         )
-        attention = (query.transpose(1, 2) @ key.permute(0, 2, 3, 1)).softmax(dim=-1)
-        tokens = tokens + self.mix((attention @ value.transpose(1, 2)).transpose(1, 2).flatten(2))
+        tokens = tokens + self.mix(_attend(query, key, value).transpose(1, 2).flatten(2))
         return tokens + self.fc2(_gelu(self.fc1(self.norm2(tokens))))
 
 
@@ -134,6 +133,14 @@ class DinoV2(Backbone):
                     tensor = tensors[f"{theirs}.{its}.{part}"]
                     ours[f"blocks.{block}.{name}.{part}"] = (tensor.t() * factor).t()
         return ours
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """[N, token, head, channel] in, [N, head, token, channel] out. The query is scaled already."""
+    query, value = query.transpose(1, 2), value.transpose(1, 2)
+    if torch.compiler.is_exporting():  # the exporter's own form has arithmetic on shapes
+        return (query @ key.permute(0, 2, 3, 1)).softmax(dim=-1) @ value
+    return functional.scaled_dot_product_attention(query, key.transpose(1, 2), value, scale=1)
 
 
 def _gelu(values: Tensor) -> Tensor:
