@@ -35,6 +35,12 @@ class Backbone(nn.Module):
         return 1
 
 
+def _kernel_spread(layers: nn.Module) -> float:
+    """Newer ImageNet recipes leave kernels up to ten times as large, which BatchNorm hides."""
+    kernels = [each.detach().flatten() for each in layers.parameters() if each.ndim == 4]
+    return max(torch.cat(kernels).std().item() / _USUAL_SPREAD, 1)
+
+
 class ResNet(Backbone):
     def __init__(self, name: str, *, dilated: bool = False) -> None:
         super().__init__()
@@ -51,9 +57,7 @@ class ResNet(Backbone):
         return nn.ModuleList([self.conv1, self.bn1, *(stages[s] for s in stages if s <= stride)])
 
     def rate_factor(self) -> float:
-        """Newer ImageNet recipes leave kernels ten times as large, which BatchNorm hides."""
-        kernels = [each.detach().flatten() for each in self.layer4.parameters() if each.ndim == 4]
-        return max(torch.cat(kernels).std().item() / _USUAL_SPREAD, 1)
+        return _kernel_spread(self.layer4)
 
     def forward(self, image: Tensor) -> Features:
         stem = self.maxpool(self.relu(self.bn1(self.conv1(image))))
@@ -101,6 +105,9 @@ class MobileNetV3(_Chain):
         super().__init__()
         self.channels = {8: 40, 16: 112, 32: 960}
         self.features = torchvision.models.mobilenet_v3_large(norm_layer=nn.BatchNorm2d).features
+
+    def rate_factor(self) -> float:
+        return _kernel_spread(self.features[self.ends[16] :])
 
     def renamed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if "conv_stem.weight" not in tensors:
