@@ -75,17 +75,16 @@ class Rounded:
         errors = integers * scales[:, None, None, None] - weight
         return cls(integers, scales, bias - (errors * means).sum(axis=(1, 2, 3)))
 
-    def write_for_conv(self, graph: Writer, input_scale: float | None) -> tuple[str, str]:
-        weight = _dequantised(graph, self.integers, self.scales, np.int8, axis=0)
+    def write(
+        self, graph: Writer, input_scale: float | None, *, is_linear: bool = False
+    ) -> tuple[str, str]:
+        """The weight and the bias, as a Conv takes them, or a MatMul and its Add."""
+        integers = self.integers[:, :, 0, 0].T if is_linear else self.integers
+        weight = _dequantised(graph, integers, self.scales, np.int8, axis=int(is_linear))
         if input_scale is None:
             return weight, graph.constant(self.bias, np.float32)
         steps = self.scales * np.float32(input_scale)
         return weight, _dequantised(graph, (self.bias / steps).round(), steps, np.int32, axis=0)
-
-    def write_for_matmul(self, graph: Writer) -> tuple[str, str]:
-        columns = self.integers.reshape(len(self.integers), -1).T
-        weight = _dequantised(graph, columns, self.scales, np.int8, axis=1)
-        return weight, graph.constant(self.bias, np.float32)
 
 
 def _dequantised(

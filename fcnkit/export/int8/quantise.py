@@ -5,7 +5,7 @@
     trt     int8, zero point 0     +-127      float  an Add's skip input
 
 Weights have a scale for each output. Without VNNI, x86 adds pairs of uint8-by-int8 products in 16
-bits; 2 * 255 * 64 just fits. A linear layer's bias and result stay in float, and so does attention.
+bits; 2 * 255 * 64 just fits. A linear layer's result stays in float, and so does attention.
 
 It costs rounding to 8 bits, which `export` measures.
 """
@@ -138,7 +138,4 @@ def _write_layer(
     graph: Writer, layer: Layer, source: str, means: Floats, input_scale: float | None
 ) -> None:
     weights = Rounded.of(layer.weight, layer.bias, layer.by_weight(means), input_scale)
-    if layer.is_linear:
-        layer.write(graph, source, *weights.write_for_matmul(graph))
-    else:
-        layer.write(graph, source, *weights.write_for_conv(graph, input_scale))
+    layer.write(graph, source, *weights.write(graph, input_scale, is_linear=layer.is_linear))

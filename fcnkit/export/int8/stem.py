@@ -22,7 +22,6 @@ from fcnkit.runtime.graph.edit import END, IMAGE, Writer, attributes, constant_v
 
 _WIDEST_PADDING = 8  # the paper's networks pad by 100, where the wrong grey would show
 _NORMALISATION = ["Cast", "Transpose", "Sub", "Mul"]
-_STEP = 1 / 64  # of a byte; OpenVINO drops a scale of 1, and then runs the layer in float
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,7 @@ class ByteStem:
         weight = self.layer.weight * self.scale
         bias = self.layer.bias + (weight * (zero - self.offset)).sum(axis=(1, 2, 3))
         means = self.layer.by_weight(normalised_means) / self.scale + self.offset - zero
-        rounded = Rounded.of(weight / _STEP, bias, means * _STEP, _STEP)
-        self._write_conv(graph, Quantiser(_STEP, zero, np.uint8), rounded)
+        self._write_conv(graph, Quantiser(1.0, zero, np.uint8), Rounded.of(weight, bias, means, 1.0))
 
     def _write_conv(self, graph: Writer, pixels: Quantiser, rounded: Rounded) -> None:
         image, weight, settings = IMAGE, rounded.integers, attributes(self.layer.nodes[0])
@@ -69,7 +67,7 @@ class ByteStem:
             weight = np.pad(weight, ((0, 0), (0, 1), (0, 0), (0, 0)))
         # The integer kernels are NHWC, so this Transpose cancels against the engine's own.
         source = pixels.write_dq(graph, graph.op("Transpose", image, perm=[0, 3, 1, 2]))
-        constants = replace(rounded, integers=weight).write_for_conv(graph, pixels.scale)
+        constants = replace(rounded, integers=weight).write(graph, pixels.scale)
         graph.op("Conv", source, *constants, output=self.layer.result, **settings)
 
 

@@ -4,6 +4,7 @@
   MatMul is slower than its float one, and four times slower than its integer convolution.
 - ONNX Runtime needs a convolution's result in 8 bits even if a smooth activation is next. OpenVINO
   can run that inside the convolution, so such a result is only clipped to its range.
+- It finds an integer layer by the Q node before it, so the image's own bytes get one, to no effect.
 """
 
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from onnx import NodeProto, TensorProto, numpy_helper
 from fcnkit.runtime.graph.edit import Writer, assemble, readers_of
 from fcnkit.runtime.graph.weights import SplitGraph
 
+_Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _SMOOTH_ACTIVATIONS = ({"HardSwish"}, {"HardSigmoid", "Mul"}, {"Sigmoid", "Mul"})
 
 
@@ -21,26 +23,25 @@ def for_openvino(split: SplitGraph) -> SplitGraph:
     model, graph = split.onnx, Writer("openvino")
     readers, constants = readers_of(model), {each.name: each for each in model.graph.initializer}
     makers = {node.output[0]: node for node in model.graph.node}
+
+    def maker(node: NodeProto, place: int = 0) -> NodeProto:
+        return makers.get(node.input[place] if place < len(node.input) else "", NodeProto())
+
     for node in model.graph.node:
-        chain = [node]  # and what makes its first input, and so on
-        while len(chain) < 3 and chain[-1].input and chain[-1].input[0] in makers:
-            chain.append(makers[chain[-1].input[0]])
-        kinds = [each.op_type for each in chain]
-        next_kinds = {each.op_type for each in readers[node.output[0]]}
-        if kinds == ["Add", "MatMul", "DequantizeLinear"] and chain[1].input[1] in makers:
-            weight = makers[chain[1].input[1]]
-            if weight.op_type == "DequantizeLinear" and node.input[1] in constants:
-                _write_as_conv(graph, chain[1].input[0], weight, node, constants)
-                continue
-        if (
-            kinds[:2] == ["DequantizeLinear", "QuantizeLinear"]
-            and next_kinds in _SMOOTH_ACTIVATIONS
-        ):
+        result, before = node.output[0], maker(node)
+        pair, weight = (before.op_type, node.op_type), maker(before, 1)
+        next_kinds = {each.op_type for each in readers[result]}
+        if pair == ("MatMul", "Add") and weight.op_type == _DQ and weight.input[0] in constants:
+            _write_as_conv(graph, before.input[0], weight, node, constants)
+        elif pair == (_Q, _DQ) and next_kinds in _SMOOTH_ACTIVATIONS:
             scale, zero = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
             ends = (graph.constant((end - int(zero)) * scale, np.float32) for end in (0, 255))
-            graph.op("Clip", chain[1].input[0], *ends, output=node.output[0])
-            continue
-        graph.nodes.append(node)
+            graph.op("Clip", before.input[0], *ends, output=result)
+        elif pair == ("Transpose", _DQ):
+            pixels = graph.op(_Q, graph.op(_DQ, *node.input), *node.input[1:])
+            graph.op(_DQ, pixels, *node.input[1:], output=result)
+        else:
+            graph.nodes.append(node)
     return split._replace(onnx=assemble(model, graph.nodes, graph.constants))
 
 
@@ -54,7 +55,7 @@ def _write_as_conv(
     """Its integer kernels keep the channels last, so for a known size no data moves."""
     inputs, outputs = constants[weight.input[0]].dims
     kernel = graph.op("Unsqueeze", graph.op("Transpose", weight.input[0]), graph.constant([2, 3]))
-    kernel = graph.op("DequantizeLinear", kernel, *weight.input[1:], axis=0)
+    kernel = graph.op(_DQ, kernel, *weight.input[1:], axis=0)
     row = graph.op("Reshape", tokens, graph.constant([1, 1, -1, inputs]))
     sums = graph.op("Conv", graph.op("Transpose", row, perm=[0, 3, 1, 2]), kernel, bias.input[1])
     shape = graph.op("Concat", graph.op("Shape", tokens, end=-1), graph.constant([outputs]), axis=0)
