@@ -8,6 +8,7 @@ with more weight on the neighbours that look like it. Residual scores add what t
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -180,10 +181,7 @@ class Skip(nn.Module):
         embedding = (self.embedding(hidden) * _EMBEDDING**-0.25).contiguous()
         scores = enlarged(scores, self._factor).contiguous()
         for dilation, offsets in zip(DILATIONS, self.offsets, strict=True):
-            similarities = [
-                (embedding * each).sum(1, True) for each in _around(embedding, dilation)
-            ]
-            weights = (torch.cat(similarities, dim=1) + offsets(hidden)).softmax(dim=1)
+            weights = (_similarities(embedding, dilation) + offsets(hidden)).softmax(dim=1)
             first, *others = (
                 each * weights[:, place : place + 1]
                 for place, each in enumerate(_around(scores, dilation))
@@ -220,6 +218,13 @@ def _around(planes: Tensor, dilation: int) -> Iterator[Tensor]:
     spans = [slice(step * dilation, (step - 2) * dilation or None) for step in range(3)]
     for band in (padded[:, :, rows] for rows in spans):
         yield from (band[..., columns] for columns in spans)
+
+
+def _similarities(embedding: Tensor, dilation: int) -> Tensor:
+    """Each cell's dot product with its 3x3 neighbours. The last four are the first four, shifted."""
+    products = [(embedding * each).sum(1, True) for each in islice(_around(embedding, dilation), 5)]
+    products += [list(_around(products[8 - place], dilation))[place] for place in range(5, 9)]
+    return torch.cat(products, dim=1)
 
 
 def _projection(channels: int, width: int, stride: int) -> nn.Sequential:

@@ -49,7 +49,9 @@ class ByteStem:
         weight = self.layer.weight * self.scale
         bias = self.layer.bias + (weight * (zero - self.offset)).sum(axis=(1, 2, 3))
         means = self.layer.by_weight(normalised_means) / self.scale + self.offset - zero
-        self._write_conv(graph, Quantiser(1.0, zero, np.uint8), Rounded.of(weight, bias, means, 1.0))
+        self._write_conv(
+            graph, Quantiser(1.0, zero, np.uint8), Rounded.of(weight, bias, means, 1.0)
+        )
 
     def _write_conv(self, graph: Writer, pixels: Quantiser, rounded: Rounded) -> None:
         image, weight, settings = IMAGE, rounded.integers, attributes(self.layer.nodes[0])
