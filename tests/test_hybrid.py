@@ -34,7 +34,15 @@ from fcnkit.runtime.fp16.convert import at_precision
 from fcnkit.runtime.resize_or_tile import Fitter
 from fcnkit.train import frozen_backbone, resume
 from fcnkit.train.start import Start
-from tests.helpers import CHECKOUT, enlivened, fcnkit, lively_checkpoint, nodes, skip_with_a_gpu
+from tests.helpers import (
+    CHECKOUT,
+    enlivened,
+    fcnkit,
+    lively_checkpoint,
+    nodes,
+    skip_with_a_gpu,
+    skip_without,
+)
 from tests.test_int8 import assert_tensorrt_takes, optimised_operators
 from tests.test_models import tensorrt_10_violations
 
@@ -167,6 +175,13 @@ def test_thin_classes_get_a_finer_stride_where_the_network_has_one(tmp_path):
     assert "has no fcn4s" in refused.err
 
 
+def test_each_similarity_is_with_the_neighbour_at_that_place():
+    embedding = torch.randn(2, 4, 7, 9)
+    around = functional.unfold(embedding, 3, dilation=2, padding=2).view(2, 4, 9, 7, 9)
+    expected = (embedding[:, :, None] * around).sum(dim=1)
+    assert torch.allclose(hybrid._similarities(embedding, 2), expected, atol=1e-5)
+
+
 def test_large_images_are_tiled_by_default(trained):
     checkpoint = Checkpoint.load(trained[0] / "m.pt")
     engine = TorchEngine(checkpoint.model, replace(checkpoint.spec, scale="pixel"))
@@ -228,5 +243,6 @@ def test_int8_rounds_the_transformers_linear_layers(converter, trained, target):
         assert_tensorrt_takes(model)
         return
     assert optimised_operators(model, trained[0]).count("MatMulIntegerToFloat") == 6
+    skip_without("openvino")
     with OpenVinoEngine(model) as engine:
         assert engine.probe(model.probes).faults == []

@@ -221,7 +221,7 @@ def _around(planes: Tensor, dilation: int) -> Iterator[Tensor]:
 
 
 def _similarities(embedding: Tensor, dilation: int) -> Tensor:
-    """Each cell's dot product with its 3x3 neighbours. The last four are the first four, shifted."""
+    """Each cell's dot products with its 3x3 neighbours; four are shifted copies of others."""
     products = [(embedding * each).sum(1, True) for each in islice(_around(embedding, dilation), 5)]
     products += [list(_around(products[8 - place], dilation))[place] for place in range(5, 9)]
     return torch.cat(products, dim=1)

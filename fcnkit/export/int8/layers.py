@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from fcnkit.core.images.arrays import Floats
-from fcnkit.runtime.graph.edit import LOGITS, Writer, attributes, nodes_between, readers_of
+from fcnkit.runtime.graph.edit import IMAGE, LOGITS, Writer, attributes, nodes_between, readers_of
 
 _WIDEST_KERNEL = 8  # on the image; a wider one cuts it into a transformer's patches
 
@@ -135,7 +135,7 @@ def _first_separable_block(
     The depthwise layer takes small differences of large, smooth values. Rounding those causes more
     error than rounding all of MobileNetV3's other tensors.
     """
-    feeders: dict[str, set[str]] = {}  # the nearest layers before each tensor
+    feeders: dict[str, set[str]] = {IMAGE: set()}  # the nearest layers before each tensor
     for node in model.graph.node:
         found = set().union(*(feeders.get(name, ()) for name in node.input if name not in pooled))
         feeders |= {name: {name} if name in layers else found for name in node.output}
