@@ -65,7 +65,10 @@ def test_check_reads_the_masks_back(model, photos, tmp_path, format):
         assert np.mean(np.array(layout.classes.names)[drawn] == expected) >= 0.99
     assert next(out.rglob("a.jpg")).read_bytes() == (photos / "a.jpg").read_bytes()
     assert "model-labelled" in next(out.glob(LABELS[format])).read_text()
-    assert json.dumps(NAMES[1]) in fcnkit("check", out, "--json", status=None).out
+    assert (
+        json.dumps(NAMES[1])
+        in fcnkit("check", out, "-o", out.with_suffix(".jpg"), "--json", status=None).out
+    )
 
 
 def test_pycocotools_reads_the_masks_back(model, photos, tmp_path):

@@ -22,7 +22,7 @@ from fcnkit.train.examples import TrainingSet
 from fcnkit.train.recipe import Recipe
 from fcnkit.workflows.tune import candidates, retraining, search, trials, validation
 from fcnkit.workflows.tune.budgets import AccuracyBudget
-from tests.helpers import fcnkit, lively_checkpoint
+from tests.helpers import edited, fcnkit, lively_checkpoint
 
 
 @pytest.fixture
@@ -106,13 +106,14 @@ def test_max_drop_gives_the_fastest_model_that_keeps_its_word(source, tmp_path, 
 
 @pytest.mark.usefixtures("scripted_clock")
 def test_max_ms_gives_the_best_model_for_those_frames_from_an_onnx(demo_checkpoint, tmp_path):
-    arguments = [demo_checkpoint.with_suffix(".onnx"), demo_checkpoint.parent / "shapes"]
+    model = edited(demo_checkpoint.with_suffix(".onnx"), tmp_path / "a.onnx", scale=None)
+    arguments = [model, demo_checkpoint.parent / "shapes"]
     arguments += ["-o", tmp_path / "m.onnx", "--input-size", "540x960", "--max-ms", 8, "--json"]
     done = fcnkit("tune", *arguments)
     chosen, tried = done.json["chosen"], done.json["trials"]
-    assert "same kind of view" in done.err
+    assert "taken as --scale frame" in done.err
     assert chosen["miou"] == max(each["miou"] for each in tried if each["milliseconds"] <= 7.6)
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["m.onnx", "m.png"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["a.onnx", "m.onnx", "m.png"]
     with Segmenter(tmp_path / "m.onnx") as segment:
         stored = segment.spec.engine, segment.spec.precision, segment.spec.max_side
         assert stored == tuple(map(chosen["settings"].get, ("engine", "precision", "max_side")))

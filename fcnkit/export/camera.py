@@ -49,20 +49,25 @@ class Sizing:
             )
         if not (given := self.input_size or spec.input_size):
             return spec, notes
-        frame, longest = Size(*given), spec.scaling.longest_side
-        spec = replace(spec, input_size=frame)
-        if not (spec.scale or spec.fixed_size) and longest and max(frame) > longest:
-            spec = replace(spec, scale="frame")
-            notes.append(
-                f"taken as --scale frame, since {frame} is longer than any training image "
-                f"({longest}); give --scale pixel if it shows more ground"
-            )
+        frame = Size(*given)
+        spec, assumed = scaled_for(frame, replace(spec, input_size=frame))
         if math.prod(run_size := spec.scaling.run_size(frame)) > MAX_RUN_PIXELS:
             raise InputError(
                 f"a frame of {frame} would run at {run_size}, and a file for one camera runs "
                 f"{MAX_RUN_PIXELS:,} pixels at most; give --max-side, or drop --input-size"
             )
-        return spec, notes
+        return spec, notes + assumed
+
+
+def scaled_for(frame: Size, spec: ModelSpec) -> tuple[ModelSpec, list[str]]:
+    """A spec that runs a camera's frames, and what was assumed."""
+    longest = spec.scaling.longest_side
+    if spec.scale or spec.fixed_size or not longest or max(frame) <= longest:
+        return spec, []
+    return replace(spec, scale="frame"), [
+        f"taken as --scale frame, since {frame} is longer than any training image ({longest}); "
+        "give --scale pixel if it shows more ground"
+    ]
 
 
 def check_camera(model: ModelFile) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fcnkit.core.errors import CheckFailedError, SetupError
+from fcnkit.core.errors import CheckFailedError, InputError, SetupError
 from fcnkit.core.spec import ModelSpec
 from fcnkit.export.convert import Converter
 from fcnkit.export.int8.calibration import CalibrationImages
@@ -53,11 +53,16 @@ class Candidate:
         self.checkpoint: Checkpoint | None = None
         self._converter = None
         if isinstance(source, ModelFile):
-            self.plain = replace(source, spec=replace(source.spec, engine=None, run_precision=None))
+            self.plain = source
         else:
-            self.checkpoint, self._converter = source.checkpoint, Converter(source, name)
+            self.checkpoint, self._converter = (
+                source.checkpoint,
+                Converter(source, name, source.spec.extra),
+            )
             self.plain = self._converter.in_float()
             check(self.plain, source)
+        spec = replace(self.plain.spec, engine=None, run_precision=None)  # of an earlier tuning
+        self.plain = replace(self.plain, spec=spec)
 
     def forms(self, engines: Sequence[type[Engine]]) -> Iterator[list[Form]]:
         """First the plain file and INT8; then INT8 with ever more of its layers in float.
@@ -100,6 +105,11 @@ def open_original(path: Path, stated: ImportOptions) -> Source | ModelFile:
     """A finished file of ours is a source too, if it is in fp32 and can be taken apart."""
     if path.suffix.lower() == ".onnx" and has_spec(parse_model(path)):
         model = ModelFile.load(path)
+        if model.spec.input_size:
+            raise InputError(
+                f"{path} has its resizing inside, for one camera; tune what it was exported from, "
+                "then give the result to `fcnkit export --input-size`"
+            )
         if model.spec.precision != "fp32":
             log.info(
                 "%s is %s already, so only its engine and size are tuned",

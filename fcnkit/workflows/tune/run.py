@@ -18,6 +18,7 @@ from fcnkit.core.files import check_output, log_kept, set_aside
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
+from fcnkit.export.camera import scaled_for
 from fcnkit.export.int8.calibration import MIN_IMAGES, CalibrationImages
 from fcnkit.export.pipeline import default_output
 from fcnkit.importers.module import ModuleSource
@@ -207,13 +208,9 @@ def _for_frames(spec: ModelSpec, source_sides: tuple[int, int], target: Target) 
     spec = replace(
         spec, source_sides=spec.source_sides or source_sides, scale=target.scale or spec.scale
     )
-    frame = target.frame_size
-    if frame and not spec.scale and spec.source_sides and max(frame) > spec.source_sides[1]:
-        log.info(
-            "the frames are longer than the training images, and are taken to show the same kind "
-            "of view; give --scale pixel if they show more ground"
-        )
-        return replace(spec, scale="frame")
+    spec, notes = scaled_for(target.frame_size, spec) if target.frame_size else (spec, [])
+    for note in notes:
+        log.info("%s", note)
     return spec
 
 

@@ -38,7 +38,7 @@ class Search:
         engines: Sequence[type[Engine]],
         options: EngineOptions,
     ) -> None:
-        """The plain export is tried now, on the first engine."""
+        """The plain export is tried now, on the engine that would run it."""
         self._evaluator, self._engines, self._options = evaluator, engines, options
         self._forms: dict[Settings, Form] = {}
         self._trials: dict[Settings, Trial] = {}
@@ -47,7 +47,9 @@ class Search:
         self._worthwhile: dict[str, list[Form]] = {}
         self._raced: set[Settings] = set()
         self._open: dict[Settings, Engine] = {}
-        settings = Settings(original.name, engines[0].name, original.plain.spec.precision)
+        engine = open_engine(original.plain, "auto" if engines[1:] else engines[0].name, options)
+        settings = Settings(original.name, engine.name, original.plain.spec.precision)
+        self._open[settings] = engine
         self._trial(Form(original, settings, original.plain), None)
 
     @property
@@ -106,7 +108,9 @@ class Search:
         """From the fastest, up to the first that is about as accurate as the plain file."""
         steps = candidate.forms(self._engines)
         forms = next(steps)
-        exact = self._overlaps[self._trial(forms[0], None).settings]
+        plain = next(iter(self._forms.values()))  # its engine is known to run here
+        same = (each for each in forms if each.settings.engine == plain.settings.engine)
+        exact = self._overlaps[self._trial(next(same), None).settings]
 
         def is_faithful(form: Form) -> bool:
             found = self._overlaps[self._trial(form, None).settings]
