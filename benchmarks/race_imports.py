@@ -6,6 +6,7 @@ run is slow; delete the .onnx files to export again.
 
 import argparse
 import itertools
+import shutil
 import time
 import warnings
 from collections.abc import Callable
@@ -35,6 +36,7 @@ from fcnkit.measure.latency import race
 SIDE = 256
 STEPS = 60
 PHOTOS = 8
+CALIBRATION_IMAGES = 32
 ROUNDS = 5
 
 Script = Callable[[np.ndarray], np.ndarray]
@@ -68,6 +70,7 @@ def scripts_for(
         if not (path := folder.with_suffix(f".{precision}.onnx")).exists():
             export(fp32, output=path, precision=precision, calibrate=data)
         segment = Segmenter(path, engine)
+        segment.warm_up(photo.shape[:2])
         scripts[f"{precision} on {segment.engine}"] = lambda image, run=segment: run(image).mask
     return scripts
 
@@ -100,19 +103,23 @@ def main() -> None:
     splits = read_dataset(DataOptions(arguments.data), ("train", "val")).splits
     train, val = splits["train"], splits["val"]
     photos = [image for image, _ in val.part(slice(None, None, -(-len(val) // PHOTOS)))]
+    images = arguments.keep / "calibration"
+    images.mkdir(parents=True, exist_ok=True)
+    for pair in train.pairs[:: -(-len(train) // CALIBRATION_IMAGES)]:
+        shutil.copyfile(pair.image, images / pair.image.name)
     print("| network | run by | time | against its library | pixels as its library's |")
     for name in arguments.only:
         folder = arguments.keep / name
         if not folder.exists():
             some = train.part(slice(None, None, -(-len(train) // 64)))
             train_and_save(*untrained(name, train.spec.classes, SIDE), some, folder, STEPS)
-        images = train.pairs[0].image.parent
         scripts = scripts_for(folder, images, photos[0], arguments.engines, arguments.precisions)
         masks = {title: np.array([run(each) for each in photos]) for title, run in scripts.items()}
-        times = milliseconds(scripts, photos)
+        times, seen = milliseconds(scripts, photos), len(np.unique(masks["its library"]))
         for title, taken in times.items():
             print(
-                f"| {name} | {title} | {taken:.1f} ms | {times['its library'] / taken:.2f}x | "
+                f"| {name}, finding {seen} classes | {title} | {taken:.1f} ms | "
+                f"{times['its library'] / taken:.2f}x | "
                 f"{np.mean(masks[title] == masks['its library']):.2%} |"
             )
 

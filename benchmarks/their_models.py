@@ -44,7 +44,11 @@ def untrained(name: str, classes: Sequence[str], side: int, **settings: Any) -> 
         settings = {**widths, "expand_ratio": 2.0, "output_stride": 16} | settings
         processor = transformers.MobileViTImageProcessor(size=size, crop_size=size)
     config = getattr(transformers, f"{name}Config")(id2label=dict(enumerate(classes)), **settings)
-    return getattr(transformers, f"{name}ForSemanticSegmentation")(config), processor
+    network = getattr(transformers, f"{name}ForSemanticSegmentation")(config)
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.reset_parameters()  # MobileViT's start near 0, and a few steps learn nothing
+    return network, processor
 
 
 def train_and_save(network: Any, processor: Any, samples: Any, folder: Path, steps: int) -> None:
