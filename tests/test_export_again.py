@@ -3,10 +3,15 @@
 from functools import partial
 
 import numpy as np
+import onnxruntime
 import pytest
+import torch
 from torch import nn
+from torch.nn.functional import interpolate
 
 from fcnkit import ModelSpec, Segmenter
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.export import ImportOptions, export
 from fcnkit.importers.module import ModuleSource
 from fcnkit.importers.source import open_source
@@ -37,9 +42,21 @@ def test_it_has_the_scores_of_the_original(build, settings, raw, tmp_path):
     expected = ModuleSource.from_module(network, spec).scores(images)
     assert np.allclose(source.scores(images), expected, atol=1e-4)
     again = ModelFile.load(export(first.path).path)
-    assert bool(again.head) == (build is not nearest)
+    assert again.head.stride == (1 if build is nearest else 4)
     assert again.spec.weights_sha256 == first.spec.weights_sha256
     assert np.mean(Segmenter(again.name, "cpu")(images[0]).mask == expected[0].argmax(0)) > 0.999
+
+
+def test_a_model_of_one_size_has_its_scores_enlarged_and_not_its_mask(tmp_path):
+    spec, image = ModelSpec(["a", "b", "c"], fixed_size=(32, 64)), picture((100, 150))
+    model = export(made(nearest), spec, tmp_path / "m.onnx")
+    scores = open_source(model.path, ImportOptions()).scores(
+        resize_image(image, Size(32, 64))[None]
+    )
+    expected = interpolate(torch.tensor(scores), (100, 150), mode="bilinear")[0].argmax(0).numpy()
+    camera = onnxruntime.InferenceSession(export(model.path, input_size=(100, 150)).path)
+    for mask in Segmenter(model, "cpu")(image).mask, camera.run(None, {"image": image[None]})[0]:
+        assert np.mean(mask == expected) > 0.999
 
 
 def test_int8_needs_no_checkpoint_and_a_changed_file_is_refused(shapes, tmp_path):

@@ -54,8 +54,9 @@ def trained_and_exported(name, side):
     assert f"stretched to {Size(side, side).spelled_out()}" in fcnkit("export", name).out
     theirs, segment = TheirPipeline(Path(name)), Segmenter(f"{name}.onnx", "cpu")
     expected = np.array([theirs(image) for image, _ in samples[:4]])
+    agreement = np.mean([segment(image).mask for image, _ in samples[:4]] == expected)
     assert len(np.unique(expected)) == len(CLASSES)
-    assert np.mean([segment(image).mask for image, _ in samples[:4]] == expected) >= 0.99
+    assert agreement >= 0.99
 
     image = picture((side, side))  # which is not resized, so the tensor is the same
     with torch.no_grad():

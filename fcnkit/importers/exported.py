@@ -79,7 +79,7 @@ def _plain_graph(model: ModelFile) -> ModelProto:
     body = assemble(graph, nodes, weights.constants, inputs=[first], outputs=[last])
     names, back = rename_tensors(body), Writer("scores")
     ends = {names[image]: IMAGE}
-    if head:
+    if head and head.stride > 1:
         _write_upsampling(back, head, names[scores])
     else:
         ends[names[scores]] = LOGITS

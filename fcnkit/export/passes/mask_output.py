@@ -1,7 +1,8 @@
 """Give a uint8 mask: the last upsampling in its fast form, then the argmax. Exact to fp32 rounding.
 
 `fcnkit.runtime.graph.head` has the algebra. An upsampling that is neither of the two known kinds
-stays as it is, with an argmax after it.
+stays as it is, with an argmax after it. In a graph of one size, that argmax is a head of stride 1:
+nearly every image is resized, and engines then interpolate the scores, as the model's library does.
 """
 
 from typing import NamedTuple
@@ -41,7 +42,11 @@ def give_mask(model: ModelProto, extra: str | None = None) -> MaskGraph:
         graph, head_input, declined = write_head(head), head.scores, None
     except _UnknownUpsamplingError as reason:
         graph, head_input, declined = Writer("head"), LOGITS, str(reason)
-        graph.op("Cast", write_argmax(graph, LOGITS, axis=1), to=TensorProto.UINT8, output=MASK)
+        if isinstance(height, int) and not extra:
+            graph = write_head(Head(LOGITS, int(classes), stride=1))
+        else:
+            labels = write_argmax(graph, LOGITS, axis=1)
+            graph.op("Cast", labels, to=TensorProto.UINT8, output=MASK)
     mask = tensor_info(MASK, TensorProto.UINT8, [batch, height, width])
     outputs = [mask, model.graph.output[0]] if extra == LOGITS else [mask]
     if extra == "confidence":

@@ -124,7 +124,7 @@ def find_head(model: ModelProto, spec: ModelSpec) -> Head | None:
     expected = write_head(head)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     same = (
-        stride in STRIDES
+        (stride in STRIDES or (stride == 1 and kernel is None))
         and expected.nodes == nodes_between(model.graph.node, [head.scores], [MASK])
         and all(stored.get(tensor.name) == tensor for tensor in expected.constants)
     )

@@ -14,10 +14,11 @@ def fusable_stride(model: ModelFile) -> int | None:
     """Of a head that our kernel can replace.
 
     A learned upsampling is a large matrix product, which the libraries put on tensor cores. A
-    second output needs the full-size scores anyway.
+    second output needs the full-size scores anyway, and a stride of 1 has no cells.
     """
     head = model.head
-    return head.stride if head and head.kernel is None and not model.spec.extra else None
+    is_fusable = head and head.kernel is None and head.stride > 1 and not model.spec.extra
+    return head.stride if head and is_fusable else None
 
 
 def gpu_graph(model: ModelFile, *, cut_head: bool) -> ModelProto:
