@@ -157,6 +157,14 @@ def test_the_bias_makes_up_for_the_mean_error_of_the_weights():
     assert products + rounded.bias == pytest.approx((weight * means).sum(axis=(1, 2, 3)))
 
 
+def test_unstable_probes_may_lose_only_a_class_that_is_smaller_than_their_noise():
+    masks = np.repeat(np.uint8([0, 1, 2]), [5000, 4700, 300]).reshape(1, 100, 100)
+    for unstable, faults in ((0.02, ["IoU is under 25% for c 0.0%"]), (0.04, [])):
+        parity = Parity(replace(SPEC, precision="int8", target="cpu"))
+        parity.add(Answer(masks, np.float32(masks < 2), unstable), masks.clip(max=1))
+        assert parity.faults == faults
+
+
 def test_unstable_probes_allow_more_ties_to_flip_but_no_clear_pixel():
     masks = np.tile(np.arange(2, dtype=np.uint8), (1, 10, 50))
     leads = np.ones(masks.shape, np.float32)

@@ -19,6 +19,13 @@ class Gate(NamedTuple):
     least_pixels: int = 0
     least_clear_pixels: int = 0
 
+    def allowing(self, unstable: float, pixels: int) -> "Gate":
+        """For a graph whose own noise changes that share of the pixels, or a smaller class."""
+        return self._replace(
+            pixel_agreement=min(self.pixel_agreement, 1 - NOISE_MARGIN * unstable),
+            least_pixels=max(self.least_pixels, int(unstable * pixels)),
+        )
+
 
 GATES = {
     "fp32": Gate(5e-5, 0.999, 0.99),
@@ -59,8 +66,7 @@ class Parity:
     def add(self, answer: Answer, masks: Pixels) -> None:
         self.pixels += masks.size
         self._confusion.add(answer.masks, masks)
-        agreement = min(self._gate.pixel_agreement, 1 - NOISE_MARGIN * answer.unstable)
-        self._gate = self._gate._replace(pixel_agreement=agreement)
+        self._gate = self._gate.allowing(answer.unstable, masks.size)
         tied = answer.leads <= self._gate.rounding
         self._clear_pixels += np.bincount(answer.masks[~tied], minlength=256)
         self.clear_differences += int(np.count_nonzero((answer.masks != masks) & ~tied))
