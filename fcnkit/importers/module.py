@@ -24,7 +24,7 @@ from fcnkit.importers.outputs import (
     could_be_probabilities,
     main_output_index,
 )
-from fcnkit.importers.quick_trace import is_all_ours, quick_trace
+from fcnkit.importers.quick_trace import quick_trace, traces_quickly
 from fcnkit.models.checkpoint import Checkpoint
 from fcnkit.models.reference import numpy_scores
 from fcnkit.models.weights import weights_hash
@@ -84,7 +84,7 @@ class ModuleSource:
     def plain_graph(self) -> ModelProto:
         if isinstance(self.module, AdaptedModule):
             return _trace(self.module.main, self.module.main.form, self.module.fixed)
-        if is_all_ours(self.module):
+        if traces_quickly(self.module):
             return quick_trace(self.module, len(self.spec.classes))
         return _trace(self.module, OutputForm(channels=len(self.spec.classes)))
 

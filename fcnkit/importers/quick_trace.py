@@ -6,6 +6,7 @@ at every size, so PyTorch's older tracer, which records one run, is enough.
 
 import io
 import warnings
+from importlib.util import find_spec
 
 import torch
 from onnx import ModelProto
@@ -19,8 +20,10 @@ from fcnkit.models.timm_backbone import TimmBackbone
 from fcnkit.runtime.graph.edit import IMAGE, OPSET
 
 
-def is_all_ours(module: nn.Module) -> bool:
-    return isinstance(module, TrainableNetwork) and not isinstance(module.backbone, TimmBackbone)
+def traces_quickly(module: nn.Module) -> bool:
+    """All of its code must be ours. PyTorch has deprecated that tracer, and may drop it."""
+    is_ours = isinstance(module, TrainableNetwork) and not isinstance(module.backbone, TimmBackbone)
+    return is_ours and bool(find_spec("torch.onnx._internal.torchscript_exporter"))
 
 
 def quick_trace(network: nn.Module, class_count: int) -> ModelProto:

@@ -138,13 +138,13 @@ class DinoV2(Backbone):
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """[N, token, head, channel] in, [N, head, token, channel] out. The query is scaled already."""
     query, value = query.transpose(1, 2), value.transpose(1, 2)
-    if torch.compiler.is_exporting():  # the exporter's own form has arithmetic on shapes
+    if torch.onnx.is_in_onnx_export():  # the exporter's own form has arithmetic on shapes
         return (query @ key.permute(0, 2, 3, 1)).softmax(dim=-1) @ value
     return functional.scaled_dot_product_attention(query, key.transpose(1, 2), value, scale=1)
 
 
 def _gelu(values: Tensor) -> Tensor:
-    if torch.compiler.is_exporting():  # ONNX Runtime does not fuse the exporter's own form
+    if torch.onnx.is_in_onnx_export():  # ONNX Runtime does not fuse the exporter's own form
         return values * (torch.erf(values / 2**0.5) + 1) * 0.5
     return functional.gelu(values)
 
