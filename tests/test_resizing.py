@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from torch.nn import functional
@@ -67,7 +67,9 @@ def test_one_pass_shrinks_pads_and_swaps(old, new, resample):
     assert np.array_equal(resize_and_pad(image[..., ::-1].copy(), new, spec, bgr=True), expected)
 
 
-@given(SIZES, SIZES, st.sampled_from([2, 8, 32]), st.sampled_from([2, 5, 40]))
+@given(SIZES, SIZES, st.sampled_from([1, 2, 8, 32]), st.sampled_from([2, 5, 40]))
+@example(Size(40, 70), Size(40, 70), 1, 5)
+@example(Size(150, 1000), Size(300, 700), 1, 2)  # in several bands
 def test_a_mask_of_any_size_is_the_argmax_of_the_interpolated_scores(run, size, stride, classes):
     torch.manual_seed(0)
     padded = run.padded()

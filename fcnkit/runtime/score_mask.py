@@ -17,14 +17,18 @@ from fcnkit.core.sizes import Size
 Indices = NDArray[np.intp]
 
 _SCORES_AT_ONCE = 1 << 21  # if every class might win
+_POINTS_AT_ONCE = 1 << 17  # of one class; the cache of their corners takes 32 bytes for each
 
 
 def mask_from_scores(scores: Floats, stride: int, run_size: Size, size: Size) -> Pixels:
     """[C, h, w] finite scores of an image that ran at `run_size`, to class ids of `size`."""
+    if stride == 1 and size == run_size:  # nothing to interpolate
+        inside = scores[:, : size.height, : size.width]
+        return _argmax(inside.reshape(len(scores), -1)).reshape(size)
     scores = scores[:, :, : (run_size.width + stride // 2) // stride + 1]  # less the padding's
     above, far = neighbours(scores.shape[1], stride, run_size.height, size.height)
     pitch = stride * size.width / run_size.width  # pixels from one column of scores to the next
-    step = max(_SCORES_AT_ONCE // scores[:, 0].size, 1)
+    step = max(min(_SCORES_AT_ONCE // len(scores), _POINTS_AT_ONCE) // scores.shape[2], 1)
     labels, lengths = [], []
     for top in range(0, size.height, step):
         rows = above[top : top + step]
