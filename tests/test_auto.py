@@ -5,7 +5,8 @@ import sys
 import pytest
 from PIL import Image
 
-from fcnkit import Segmenter, SetupError
+from fcnkit import ModelError, Segmenter, SetupError
+from fcnkit.export import export
 from fcnkit.runtime.engines.cpu.openvino import library
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import edited, fcnkit, negate_first_layer, skip_with_a_gpu, skip_without
@@ -54,6 +55,14 @@ def test_the_extra_takes_no_model_away(tiny, tmp_path, caplog):
     assert taken(edited(tiny, tmp_path / "edited.onnx", negate_first_layer)) == ("cpu", "fp32")
     (warning,) = warnings(caplog)
     assert "fails its probes on OpenVINO" in warning
+
+
+def test_a_damaged_layer_is_one_error(tiny, tmp_path):
+    def drop_the_weights(graph):
+        del next(node for node in graph.node if node.op_type == "Conv").input[1:]
+
+    with pytest.raises(ModelError, match=r"damaged\.onnx"):
+        Segmenter(edited(tiny, tmp_path / "damaged.onnx", drop_the_weights))
 
 
 def test_a_few_images_take_the_engine_that_starts_soonest(tiny, tuned, tmp_path, monkeypatch):

@@ -57,7 +57,10 @@ class MnnEngine(BaseCpuEngine):
 
     @classmethod
     def is_preferred(cls, model: ModelFile, options: EngineOptions) -> bool:
-        return options.may_start_slowly and _winograd_share(model.onnx) >= WINOGRAD_SHARE
+        try:
+            return options.may_start_slowly and _winograd_share(model.onnx) >= WINOGRAD_SHARE
+        except (IndexError, TypeError, ValueError, ZeroDivisionError):
+            return False  # a damaged graph, which the engine that opens it will report
 
     @classmethod
     def open(cls, model: ModelFile, options: EngineOptions) -> "MnnEngine":

@@ -87,6 +87,7 @@ class OpenVinoEngine(BaseCpuEngine):
             self._warming_up = False
 
     def _load(self, graph: SplitGraph) -> None:
+        library.check_nodes(graph.onnx, self._name)
         self.description = f"OpenVINO {library.version()} on {self._threads} CPU threads"
         if self._bf16 and self.spec.precision == "int8":
             self.description += ", with its float layers in bf16"

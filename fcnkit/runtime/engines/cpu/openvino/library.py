@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto
+from onnx import ModelProto, checker
 
-from fcnkit.core.errors import FcnkitError, SetupError, require
+from fcnkit.core.errors import FcnkitError, ModelError, SetupError, first_line, require
 from fcnkit.runtime.graph.edit import tensor_info
 from fcnkit.runtime.graph.weights import SplitGraph
 from fcnkit.runtime.process import NO_FORK, native_call, never_free_after_fork
@@ -72,6 +72,19 @@ class Settings(NamedTuple):
             "ENABLE_CPU_PINNING": False,  # every process would pin itself to the same cores
             "CPU_RUNTIME_CACHE_CAPACITY": str(_KERNELS_KEPT),
         }
+
+
+def check_nodes(model: ModelProto, name: str) -> None:
+    """OpenVINO crashes the process on a node that lacks an input."""
+    context = checker.C.CheckerContext()
+    context.ir_version = model.ir_version
+    context.opset_imports = {each.domain: each.version for each in model.opset_import}
+    try:
+        for node in model.graph.node:
+            if not any(each.HasField("g") for each in node.attribute):  # it reads outer names
+                checker.check_node(node, context)
+    except checker.ValidationError as error:
+        raise ModelError(f"{name} is damaged ({first_line(error)}); export it again") from error
 
 
 def read_graph(graph: SplitGraph) -> Any:
