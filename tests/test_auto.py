@@ -85,6 +85,14 @@ def test_a_tuned_file_runs_as_tuned_unless_the_caller_chooses(tuned, caplog):
     assert warnings(caplog) == []
 
 
+@pytest.mark.parametrize("sizing", [{}, {"max_side": 64}])
+def test_a_tuned_choice_is_exported_only_with_its_precision(tuned, sizing):
+    model = tuned("openvino", "bf16")
+    same, half = (export(model, precision=each, **sizing).spec for each in ("fp32", "fp16"))
+    assert (same.engine, same.run_precision) == ("openvino", "bf16")
+    assert (half.engine, half.run_precision) == (None, None)
+
+
 @pytest.mark.parametrize(
     ("engine", "precision", "cause"),
     [

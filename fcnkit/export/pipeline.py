@@ -98,7 +98,8 @@ def export(
     check_output(path, (".onnx",), origin)
     keeps_the_graph = not (spec or samples or raw or extra or check_on)
     if sizing != Sizing() and keeps_the_graph and (model := _already_exported(origin)):
-        stated, notes = sizing.applied((options or ImportOptions()).renamed(model.spec, origin))
+        stated = (options or ImportOptions()).renamed(model.spec, origin)
+        stated, notes = sizing.applied(_for_precision(stated, precision))
         model = replace(model, name=str(path), spec=stated)
         model = model if precision == "fp32" else at_precision(model, precision)
         return _written(model, _check_on_probes(model, origin), notes)
@@ -109,7 +110,7 @@ def export(
         original = ModuleSource.from_module(source, spec)
     else:
         original = open_source(origin, options or ImportOptions())
-    original.spec, assumed = sizing.applied(original.spec)
+    original.spec, assumed = sizing.applied(_for_precision(original.spec, precision))
 
     checked = [check_normalisation(original, Path(check_on))] if check_on else []
     converter, notes = Converter(original, str(path), extra), original.notes + assumed + checked
@@ -123,6 +124,12 @@ def export(
     if precision != "fp32":
         notes.append(_precision_note(model))
     return _written(model, parity, notes + converter.notes)
+
+
+def _for_precision(spec: ModelSpec, precision: str) -> ModelSpec:
+    """Without the engine that `tune` chose for another precision, which `auto` would follow."""
+    is_kept = precision in ("fp32", spec.precision)
+    return spec if is_kept else replace(spec, engine=None, run_precision=None)
 
 
 def _written(model: ModelFile, parity: Parity, notes: list[str]) -> Exported:
