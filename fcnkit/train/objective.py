@@ -16,11 +16,9 @@ MAX_CLASS_WEIGHT = 2.0
 
 
 class Teacher(nn.Module):
-    """One extra loss, from a batch's inputs or its `teacher_targets`. This one adds nothing."""
+    """One extra loss, from a batch's `teacher_targets`. This one adds nothing."""
 
-    def forward(
-        self, inputs: Tensor, targets: Tensor, features: Features, scores: Tensor
-    ) -> Tensor:
+    def forward(self, targets: Tensor, features: Features, scores: Tensor) -> Tensor:
         """`features` and `scores` are the student's, as `backbone_and_scores` gives them."""
         return torch.zeros(())
 
@@ -70,7 +68,7 @@ class Objective(nn.Module):
             loss = loss / known.sum().clamp(min=1)  # 0, not NaN, for a batch that is all void
             if self._dice:
                 loss = loss + _dice_loss(logs.exp()[known], labels[known].long())
-        loss = loss + self._extra_loss(inputs, teacher_targets, features, coarse)
+        loss = loss + self._extra_loss(teacher_targets, features, coarse)
         return loss, labels, scores.detach().max(dim=1).indices.to(torch.uint8)
 
 

@@ -15,9 +15,7 @@ PROJECTION_WEIGHTS = 1 << 20  # in the first of the layers that project the coar
 class SoftLabels(Teacher):
     """The batch's targets begin with the teacher's scores."""
 
-    def forward(
-        self, inputs: Tensor, targets: Tensor, features: Features, scores: Tensor
-    ) -> Tensor:
+    def forward(self, targets: Tensor, features: Features, scores: Tensor) -> Tensor:
         cells, wanted = (targets.shape[2], targets.shape[3]), targets[:, : scores.shape[1]]
         given = functional.adaptive_avg_pool2d(scores.float(), cells)
         given, wanted = ((each / TEMPERATURE).log_softmax(1) for each in (given, wanted))
@@ -43,9 +41,7 @@ class SoftLabelsAndFeatures(SoftLabels):
         )
         self.fine = nn.Conv2d(channels[16], wanted, 1)
 
-    def forward(
-        self, inputs: Tensor, targets: Tensor, features: Features, scores: Tensor
-    ) -> Tensor:
+    def forward(self, targets: Tensor, features: Features, scores: Tensor) -> Tensor:
         doubled = functional.interpolate(self.coarse(features[32]), scale_factor=2, mode="bilinear")
         projected = (doubled + self.fine(features[16])).float()
         wanted = (targets[:, scores.shape[1] : -1] - self.mean) / self.spread
@@ -53,7 +49,7 @@ class SoftLabelsAndFeatures(SoftLabels):
         # Cosine similarity. PyTorch's own divides every channel, which takes a tenth of a step.
         lengths = (projected.square().sum(dim=1) + 1e-8).sqrt()
         distance = _mean_inside(1 - (projected * wanted).sum(dim=1) / lengths, targets)
-        return super().forward(inputs, targets, features, scores) + FEATURE_WEIGHT * distance
+        return super().forward(targets, features, scores) + FEATURE_WEIGHT * distance
 
 
 def _mean_inside(values: Tensor, targets: Tensor) -> Tensor:
