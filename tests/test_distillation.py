@@ -24,6 +24,7 @@ from fcnkit.train import resume
 from fcnkit.train.batches import Batches
 from fcnkit.train.distillation import loss, pseudo_labels, targets
 from fcnkit.train.distillation.pseudo_labels import STUDENT, Distillation
+from fcnkit.train.distillation.teacher import teacher_for
 from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import Trainer
@@ -108,6 +109,24 @@ def test_a_teacher_that_cannot_help_stops_the_run(data, tmp_path, checkpoint):
         options = ["--teacher", teacher, "--no-pretrained", "-o", tmp_path / "m.pt"]
         assert words in fcnkit("train", data[0], *options, status=status).err
     assert list(tmp_path.glob("m.*")) == []
+    options = ["--teacher", tmp_path / "blind.pt", "-o", tmp_path / "blind.pt"]
+    assert "also an input" in fcnkit("train", data[0], *options, status=2).err
+
+
+def test_a_mended_mask_needs_a_new_teacher(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "run", lambda self: self.result)
+
+    def teachers():
+        split = training_split(data[0])
+        torch.manual_seed(0)
+        network = Hybrid(Architecture(backbone="dinov2", depth=1), 4)
+        teacher_for(Checkpoint(network, split.spec), None, split, World(torch.device("cpu")))
+        return len(list((tmp_path / "cache/teachers").iterdir()))
+
+    assert [teachers(), teachers()] == [1, 1]
+    path = data[0] / "SegmentationClass/train000.png"
+    Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(path)
+    assert teachers() == 2
 
 
 def test_the_default_network_goes_on_from_its_own_teacher(data, tmp_path, monkeypatch):
@@ -225,6 +244,17 @@ def test_large_frames_are_shrunk_to_the_labelled_images_size(data, tmp_path):
     image, mask = TrainingSet(dataset.splits["train"], found)[-1]
     assert image.shape[:2] == mask.shape == (54, 96)
     assert "1 shrunk" in str(found)
+
+    fingerprints = set()  # by which --resume knows its teacher
+    for name in ("one.pt", "other.pt"):
+        teacher = Checkpoint.load(blind_teacher(tmp_path / name, dataset.spec.classes))
+        cache = targets.TargetCache(teacher, torch.device("cpu"), zoom=1)
+        taught = pseudo_labels.PseudoLabelled.by(
+            cache, teacher.model, dataset.splits["train"], found
+        )
+        assert taught.teacher_targets(-1).shape[1:] == (round(54 / 16), 96 / 16)
+        fingerprints.add(taught.fingerprint)
+    assert len(fingerprints) == 2
 
 
 def test_no_unlabelled_image_is_shrunk_where_a_pixel_keeps_its_size(data, tmp_path):

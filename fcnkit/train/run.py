@@ -75,7 +75,8 @@ def train(
     architecture = start.architecture(earlier, fine_tunes=not recipe.freezes_early_layers)
     scale = scale or (earlier.spec.scale if earlier else None)
     output = output or Path(f"{architecture.model}.pt")
-    check_output(output, (".pt", ".pth"), *filter(None, (start.weights, start.init)))
+    inputs = start.weights, start.init, distillation.teacher if distillation else None
+    check_output(output, (".pt", ".pth"), *(Path(each) for each in inputs if each))
     with join_world() as world:
         if world.is_main:
             check_can_start(output, resume)

@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from fcnkit.core.confusion import Confusion
 from fcnkit.core.errors import CheckFailedError, InputError
-from fcnkit.core.images.arrays import Pixels
+from fcnkit.core.images.arrays import Pixels, resize_image
 from fcnkit.core.images.files import read_image
 from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import Dataset
 from fcnkit.data.split import Split
 from fcnkit.data.unlabelled import Unlabelled, gather_unlabelled
@@ -30,6 +31,7 @@ from fcnkit.train.recipe import Preset
 LEAD_OVER_GUESSING = 0.1  # of mIoU, over giving every pixel the commonest class
 MAX_SCORED_IMAGES = 200
 SAMPLED_IMAGES = 64  # for the mean and spread of the teacher's features
+SAMPLED_CELLS = 1024  # of each
 # No copy-paste: the teacher's features describe each object in its own scene.
 STUDENT = Preset(
     batch_size=16, length=2800, scales=(0.75, 1.33), copy_paste=False,
@@ -55,10 +57,10 @@ class PseudoLabelled(TrainingSet):
     def by(
         cls, teacher: TargetCache, student: TrainableNetwork, split: Split, unlabelled: Unlabelled
     ) -> "PseudoLabelled":
-        paths = [*(pair.image for pair in split.pairs), *unlabelled.paths]
+        pictures = _pictures(split, unlabelled)
         entries = [
-            teacher.entry(read_image(path, split.spec))
-            for path in tqdm(paths, "labelling", leave=False, disable=None)
+            _entry(teacher, path, size, split.spec)
+            for path, size in tqdm(pictures, "labelling", leave=False, disable=None)
         ]
         counts = [
             np.bincount(read_labels(entry, size).ravel(), minlength=256)[: len(split.spec.classes)]
@@ -73,8 +75,9 @@ class PseudoLabelled(TrainingSet):
         if not self.student_learns_features:
             return SoftLabels()
         some = self.entries[:: -(-len(self.entries) // SAMPLED_IMAGES)]
-        planes = torch.cat([read_planes(entry).flatten(1) for entry in some], dim=1)
-        features = planes[len(self.labelled.spec.classes) :]
+        every_cell = (read_planes(entry).flatten(1) for entry in some)
+        cells = [each[:, :: -(-each.shape[1] // SAMPLED_CELLS)].clone() for each in every_cell]
+        features = torch.cat(cells, dim=1)[len(self.labelled.spec.classes) :]
         return SoftLabelsAndFeatures(student.backbone.channels, features)
 
     def pseudo_labels(self, index: int, size: Size) -> Pixels:
@@ -89,7 +92,7 @@ class PseudoLabelled(TrainingSet):
 
     @property
     def names(self) -> list[str]:
-        return [*super().names, *(each.name for each in self.entries)]
+        return [*super().names, *(f"{each.parent.name}/{each.name}" for each in self.entries)]
 
 
 def pseudo_label(
@@ -108,14 +111,25 @@ def pseudo_label(
     miou = _checked_score(cache, validation)
 
     if world.size > 1:  # each process fills its part of the machine's cache
-        for path in unlabelled.paths[world.rank % world.local_size :: world.local_size]:
-            cache.entry(read_image(path, training.spec))
+        pictures = _pictures(training, unlabelled)
+        for path, size in pictures[world.rank % world.local_size :: world.local_size]:
+            _entry(cache, path, size, training.spec)
     examples = PseudoLabelled.by(cache, student.trainable, training, unlabelled)
     log.info("the teacher looked at %d images; the rest were in its cache", cache.computed)
     return examples, (
         f"Trained on {len(training)} labelled images and {len(unlabelled.paths)} model-labelled "
         f"ones, with a teacher that scores {miou:.1%} mIoU on val."
     )
+
+
+def _pictures(split: Split, unlabelled: Unlabelled) -> list[tuple[Path, Size]]:
+    paths = [*(pair.image for pair in split.pairs), *unlabelled.paths]
+    return list(zip(paths, [*split.sizes, *unlabelled.sizes], strict=True))
+
+
+def _entry(teacher: TargetCache, path: Path, size: Size, spec: ModelSpec) -> Path:
+    """At the size that the student gets, where objects are as large as the teacher knows them."""
+    return teacher.entry(resize_image(read_image(path, spec), size))
 
 
 def _checked_score(teacher: TargetCache, validation: Split) -> float:

@@ -69,11 +69,12 @@ def _given(path: Path, spec: ModelSpec) -> Checkpoint:
 
 def _trained(start: Checkpoint, split: Split, world: World) -> Checkpoint:
     """All but its frozen backbone is cached, so a resumed run has the same teacher at once."""
-    network, examples = start.trainable, TrainingSet(split)
-    key = repr(
-        (weights_hash(network), examples.fingerprint, replace(start.spec, tile=None, margin=None))
-    )
-    path = cache_folder() / "teachers" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
+    network = start.trainable
+    settings = weights_hash(network), split.sizes, replace(start.spec, tile=None, margin=None)
+    key = hashlib.sha256(repr(settings).encode())
+    for image, labels in split:  # a mended mask may keep its name and its classes' areas
+        key.update(image.tobytes() + labels.tobytes())
+    path = cache_folder() / "teachers" / f"{key.hexdigest()[:16]}.pt"
     stored = None
     with suppress(ModelError):  # absent or damaged
         stored = read_tensors(path) if world.is_main else None
@@ -82,7 +83,7 @@ def _trained(start: Checkpoint, split: Split, world: World) -> Checkpoint:
         return start
     log.info("training the teacher, %s, on the labelled images", network.architecture)
     with torch.random.fork_rng(devices=[]):  # as if it had been in the cache
-        trained = Trainer(start, examples, Recipe(), world).run().cpu()
+        trained = Trainer(start, TrainingSet(split), Recipe(), world).run().cpu()
     state = world.broadcast(
         {name: each for name, each in trained.state_dict().items() if "backbone." not in name}
     )
