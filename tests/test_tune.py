@@ -1,5 +1,8 @@
 import math
 import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,21 +10,25 @@ import torch
 from PIL import Image
 
 from fcnkit import Segmenter
-from fcnkit.core.errors import CheckFailedError
+from fcnkit.core.errors import CheckFailedError, SetupError
 from fcnkit.core.sizes import Size
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
 from fcnkit.data.unlabelled import Unlabelled
+from fcnkit.export.convert import Converter
+from fcnkit.importers.options import NOTHING_STATED
 from fcnkit.measure.drop import Drop
 from fcnkit.models import Architecture, Checkpoint
 from fcnkit.models.hybrid import Hybrid
+from fcnkit.runtime.engines.choose import ENGINES
 from fcnkit.train.batches import Batches
 from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.recipe import Recipe
 from fcnkit.workflows.tune import candidates, retraining, search, trials, validation
 from fcnkit.workflows.tune.budgets import AccuracyBudget
+from fcnkit.workflows.tune.run import Target, Tuner
 from tests.helpers import edited, fcnkit, lively_checkpoint
 
 
@@ -145,12 +152,60 @@ def test_a_model_that_fails_the_gate_is_not_chosen(source, monkeypatch):
 @pytest.mark.usefixtures("scripted_clock")
 def test_it_trains_again_at_the_size_that_the_budget_allows(source, tmp_path, monkeypatch):
     monkeypatch.setattr("fcnkit.train.recipe.MAX_EPOCHS", 1)
-    monkeypatch.setattr(retraining.Retraining, "student", lambda *_: None)
-    monkeypatch.setattr("fcnkit.workflows.tune.run.MIN_IMAGES", math.inf)
-    report = fcnkit("tune", *source, "--max-ms", 7, "--engine", "cpu", "--json").json
+    monkeypatch.setattr("fcnkit.workflows.tune.run.MIN_IMAGES", 10**6)
+
+    def offline(*_):
+        raise SetupError("cannot download its weights")
+
+    monkeypatch.setattr(retraining.Retraining, "student", offline)
+    done = fcnkit("tune", *source, "--max-ms", 7, "--engine", "cpu", "--json")
+    assert "left out, as cannot download" in done.err
+    report = done.json
     trained = [each for each in report["trials"] if "trained at" in each["settings"]["network"]]
     assert any(each["fits"] for each in trained)
     assert fcnkit("verify", report["files"][0], "--reference", report["files"][1]).out
+
+
+def test_a_released_checkpoint_that_is_trained_again_takes_its_own_images(source, monkeypatch):
+    """It has no record of their sizes, and a network trained at 64 must not refuse them."""
+    earlier = Checkpoint.load(source[0])
+    replace(earlier, spec=replace(earlier.spec, scale=None, source_sides=None)).save(source[0])
+    monkeypatch.setattr(retraining.Retraining, "_trained", lambda _, start, *__, **___: start)
+    tuner = Tuner(Path(source[0]), DataOptions(source[1]), Target(engine="cpu"))
+    spec = tuner.retraining.refitted(lambda cost: 64, math.inf).spec
+    assert spec.scaling.longest_side >= earlier.spec.trained_side > spec.trained_side
+
+
+@pytest.mark.usefixtures("scripted_clock")
+def test_a_file_that_takes_any_size_still_does_when_tuned(demo_checkpoint, tmp_path):
+    sides = {"scale": None, "source_sides": None, "trained_side": None, "max_side": 96}
+    model = edited(demo_checkpoint.with_suffix(".onnx"), tmp_path / "a.onnx", **sides)
+    fcnkit("tune", model, demo_checkpoint.parent / "shapes", "--minutes", 0, "--engine", "cpu")
+    with Segmenter(tmp_path / "a.tuned.onnx", "cpu") as segment:
+        assert segment(np.zeros((540, 960, 3), np.uint8)).mask.shape == (540, 960)
+
+
+def test_each_engine_gets_its_own_int8_form_with_nothing_of_an_earlier_tuning(
+    demo_checkpoint, tmp_path, monkeypatch
+):
+    def int8_forms(self, images, target):
+        yield (
+            0,
+            replace(
+                plain := self.in_float(), spec=replace(plain.spec, precision="int8", target=target)
+            ),
+        )
+
+    monkeypatch.setattr(Converter, "int8_forms", int8_forms)
+    monkeypatch.setattr(candidates, "check", lambda *_: None)
+    tuned = {"engine": "openvino", "run_precision": "bf16"}
+    path = edited(demo_checkpoint.with_suffix(".onnx"), tmp_path / "a.onnx", **tuned)
+    samples = SimpleNamespace(calibration=[], held_out=[])
+    candidate = candidates.Candidate("a", candidates.open_original(path, NOTHING_STATED), samples)
+    forms = next(candidate.forms([ENGINES["trt"], ENGINES["cpu"]]))
+    targets = [(each.settings.engine, each.model.spec.target) for each in forms]
+    assert [each for each in targets if each[1]] == [("trt", "trt"), ("cpu", "cpu")]
+    assert {each.model.spec.run_precision for each in forms} == {None}
 
 
 def test_a_transformer_may_lose_blocks_and_teaches_a_small_student(shapes, tmp_path, monkeypatch):
@@ -183,12 +238,14 @@ def test_with_nothing_faster_it_writes_the_plain_export(source, tmp_path):
     assert "also an input" in fcnkit("tune", *source, "-o", tmp_path / "fcn8s.onnx", status=2).err
 
 
-def test_running_out_of_memory_keeps_the_best_so_far(source, tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [RuntimeError("can't allocate memory"), KeyboardInterrupt()])
+def test_no_memory_or_ctrl_c_keeps_the_best_so_far(error, source, tmp_path, monkeypatch):
     def fail(*_, **__):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise error
 
     monkeypatch.setattr(search.Search, "explore", fail)
-    assert "stopped early (CUDA out of memory)" in fcnkit("tune", *source).err
+    done = fcnkit("tune", *source, "--engine", "cpu")
+    assert f"stopped early ({str(error) or 'Ctrl-C'})" in done.err
     assert (tmp_path / "fcn8s.tuned.onnx").exists()
 
 

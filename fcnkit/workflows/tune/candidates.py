@@ -49,20 +49,17 @@ class Candidate:
         self, name: str, source: Source | ModelFile, samples: CalibrationImages | None
     ) -> None:
         """With no `samples` to calibrate on, it has no INT8 form."""
-        self.name, self.spec, self._samples = name, source.spec, samples
+        spec = replace(source.spec, engine=None, run_precision=None)  # of an earlier tuning
+        self.name, self.spec, self._samples = name, spec, samples
         self.checkpoint: Checkpoint | None = None
         self._converter = None
         if isinstance(source, ModelFile):
-            self.plain = source
+            self.plain = replace(source, spec=spec)
         else:
-            self.checkpoint, self._converter = (
-                source.checkpoint,
-                Converter(source, name, source.spec.extra),
-            )
+            self.checkpoint, source.spec = source.checkpoint, spec
+            self._converter = Converter(source, name, spec.extra)
             self.plain = self._converter.in_float()
             check(self.plain, source)
-        spec = replace(self.plain.spec, engine=None, run_precision=None)  # of an earlier tuning
-        self.plain = replace(self.plain, spec=spec)
 
     def forms(self, engines: Sequence[type[Engine]]) -> Iterator[list[Form]]:
         """First the plain file and INT8; then INT8 with ever more of its layers in float.
@@ -70,19 +67,19 @@ class Candidate:
         A file that fails the gate of `export` is left out, so a step may be empty.
         """
         forms = self._runs(self.plain, engines)
-        takers = [each for each in engines if each.int8_targets]
+        takers: dict[str, list[type[Engine]]] = {}  # by the form of INT8 that is best for them
+        for kind in engines:
+            if kind.int8_targets:
+                takers.setdefault(kind.int8_targets[0], []).append(kind)
         if not (self._converter and self._samples and takers):
             yield forms
             return
-        files = [
-            self._converter.int8_forms(self._samples.calibration, target)
-            for target in dict.fromkeys(each.int8_targets[0] for each in takers)
-        ]
+        files = [self._converter.int8_forms(self._samples.calibration, each) for each in takers]
         for step in itertools.islice(zip(*files, strict=False), INT8_STEPS):
-            for float_layers, model in step:
+            for (float_layers, model), kinds in zip(step, takers.values(), strict=True):
                 try:
                     check(model, self._converter.source, self._samples.held_out)
-                    forms += self._runs(model, takers, float_layers)
+                    forms += self._runs(model, kinds, float_layers)
                 except CheckFailedError as error:
                     log.info("%s in int8 is left out: %s", self.name, error)
             yield forms

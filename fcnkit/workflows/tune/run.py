@@ -13,7 +13,7 @@ from fcnkit.models import Checkpoint, TrainableNetwork  # isort: skip  (it names
 
 import torch
 
-from fcnkit.core.errors import CheckFailedError, InputError
+from fcnkit.core.errors import FcnkitError, InputError, is_out_of_memory
 from fcnkit.core.files import check_output, log_kept, set_aside
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
@@ -129,14 +129,16 @@ class Tuner:
         checkpoint = self._original.checkpoint
         if checkpoint and isinstance(checkpoint.model, TrainableNetwork) and not spec.fixed_size:
             device = best_device(target.options.device)
-            checkpoint = replace(checkpoint, spec=spec)
+            checkpoint = replace(checkpoint, spec=_with_sides(spec, dataset.source_sides))
             self.retraining = Retraining(checkpoint, training, others, validation, device)
 
     def tune(self, budget: Budget, deadline: float, output: Path) -> Tuned:
         """`deadline` is on the monotonic clock."""
         try:
             self._explore(budget, deadline)
-        except (KeyboardInterrupt, MemoryError, torch.OutOfMemoryError) as error:
+        except BaseException as error:
+            if not (isinstance(error, KeyboardInterrupt) or is_out_of_memory(error)):
+                raise
             log.warning("stopped early (%s); choosing from what was tried", str(error) or "Ctrl-C")
         winner = self._search.winner(budget)
         files, earlier_model = self._write(*winner, budget, output) if winner else ([], None)
@@ -167,8 +169,8 @@ class Tuner:
                 if checkpoint:
                     self._candidates.append(self._candidate(checkpoint))
                     search.explore(self._candidates[-1], budget, at(tried))
-            except CheckFailedError as error:  # it diverged, or learned nothing
-                log.info("a trained network is left out, as %s", error)
+            except FcnkitError as error:  # it diverged, say, or its weights cannot be downloaded
+                log.warning("a trained network is left out, as %s", error)
         for candidate in self._candidates:  # with the time that is left
             search.explore(candidate, budget, deadline)
 
@@ -202,16 +204,18 @@ class Tuner:
 
 
 def _for_frames(spec: ModelSpec, source_sides: tuple[int, int], target: Target) -> ModelSpec:
-    if spec.fixed_size or not (spec.max_side or target.scale or target.frame_size):
+    if not (spec.max_side or target.scale or target.frame_size):
         return spec
-    # With no record of them, a lower max_side would make the training images look far too large.
-    spec = replace(
-        spec, source_sides=spec.source_sides or source_sides, scale=target.scale or spec.scale
-    )
-    spec, notes = scaled_for(target.frame_size, spec) if target.frame_size else (spec, [])
+    sized = replace(_with_sides(spec, source_sides), scale=target.scale or spec.scale)
+    sized, notes = scaled_for(target.frame_size, sized) if target.frame_size else (sized, [])
     for note in notes:
         log.info("%s", note)
-    return spec
+    return sized if sized.scale or spec.trained_side else spec  # which refuses no large image
+
+
+def _with_sides(spec: ModelSpec, source_sides: tuple[int, int]) -> ModelSpec:
+    """With no record of them, a lower max_side makes the training images look far too large."""
+    return replace(spec, source_sides=spec.source_sides or source_sides)
 
 
 def _points(trials: list[Trial], chosen: Trial) -> list[Point]:
