@@ -13,7 +13,10 @@ from rasterio.transform import Affine
 from scipy import ndimage
 
 from fcnkit import Segmenter
+from fcnkit.core.images.arrays import resize_image
+from fcnkit.core.sizes import Size
 from fcnkit.core.voc import VOID
+from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.workflows.tiny_model import noise
 from tests.helpers import edited, fcnkit
 
@@ -90,9 +93,11 @@ def test_a_shrunk_scene_keeps_its_size_and_exact_void(model, tmp_path, options):
     assert (
         np.abs(np.array(Image.open(record["overlay"]), int)[:80, :80] - PIXELS[:80, :80]).mean() < 3
     )
-    # GDAL shrinks without the void pixels, and Pillow with them.
+    # GDAL shrinks without the void pixels, and Segmenter with them.
     clear = ~ndimage.binary_dilation(OUTSIDE, iterations=32)
-    assert np.mean((mask == Segmenter(model, **options)(PIXELS).mask)[clear]) > 0.98
+    size = Size(*PIXELS.shape[:2])
+    small = Segmenter(model, **options)(resize_image(PIXELS, size.shrunk(options["max_side"])))
+    assert np.mean((mask == enlarge_mask(small.mask, size))[clear]) > 0.98
 
 
 def test_bands_and_depths_are_as_in_any_tiff(model, tmp_path):

@@ -143,7 +143,7 @@ def test_min_area_cleans_masks_and_an_empty_image_is_still_labelled(model, photo
     (record,) = fcnkit("predict", model, image, "-o", tmp_path, "--min-area", 500, "--json").json[
         "results"
     ]
-    result = Segmenter(model, uncertainty=True)(image)
+    result = Segmenter(model, "cpu", uncertainty=True)(image)
     assert record["uncertainty"] == result.uncertainty
     assert result.regions()[-1].area < 500
     result.mask[:] = Image.open(record["mask"])

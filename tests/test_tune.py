@@ -12,6 +12,7 @@ from PIL import Image
 from fcnkit import Segmenter
 from fcnkit.core.errors import CheckFailedError, SetupError
 from fcnkit.core.sizes import Size
+from fcnkit.core.spec import ModelSpec
 from fcnkit.data.dataset import read_dataset
 from fcnkit.data.options import DataOptions
 from fcnkit.data.shapes import draw_shapes
@@ -28,7 +29,7 @@ from fcnkit.train.examples import TrainingSet
 from fcnkit.train.recipe import Recipe
 from fcnkit.workflows.tune import candidates, retraining, search, trials, validation
 from fcnkit.workflows.tune.budgets import AccuracyBudget
-from fcnkit.workflows.tune.run import Target, Tuner
+from fcnkit.workflows.tune.run import Target, Tuner, _for_frames
 from tests.helpers import edited, fcnkit, lively_checkpoint
 
 
@@ -125,6 +126,13 @@ def test_max_ms_gives_the_best_model_for_those_frames_from_an_onnx(demo_checkpoi
         stored = segment.spec.engine, segment.spec.precision, segment.spec.max_side
         assert stored == tuple(map(chosen["settings"].get, ("engine", "precision", "max_side")))
         assert segment(np.zeros((540, 960, 3), np.uint8)).mask.shape == (540, 960)
+
+
+def test_small_frames_are_scored_as_small_as_they_are_timed():
+    spec = ModelSpec(["a", "b"], source_sides=(500, 500), trained_side=500)
+    for frame in (Size(240, 320), Size(375, 500)):
+        sized = _for_frames(spec, (500, 500), Target(frame_size=frame))
+        assert sized.scaling.run_size(Size(375, 500)) == frame
 
 
 @pytest.mark.usefixtures("no_training", "scripted_clock")

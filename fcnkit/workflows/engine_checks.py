@@ -17,6 +17,7 @@ from fcnkit.runtime.engines.base import Engine
 from fcnkit.runtime.engines.gpu.arrays import DeviceArray
 from fcnkit.runtime.engines.gpu.device import Memory, Stream
 from fcnkit.runtime.engines.gpu.engine import GpuEngine
+from fcnkit.runtime.enlarge import enlarge_mask
 from fcnkit.runtime.parity import Parity
 from fcnkit.runtime.segmentation import Segmentation
 from fcnkit.runtime.segmenter import Segmenter
@@ -59,12 +60,19 @@ def camera_frames_in_bgr(engine: Engine) -> None:
 def camera_frames_shrunk(engine: Engine) -> None:
     small = noise((36, 64), 0)
     frame, segment = resize_image(small, Size(1080, 1920)), Segmenter(engine, max_side=500)
-    _expect_shrunk(frame, [segment(frame), segment(frame[..., ::-1].copy(), channels="bgr")], 500)
+    results = [segment(frame), segment(frame[..., ::-1].copy(), channels="bgr")]
+    _expect_shrunk(engine, frame, results, 500)
 
 
-def _expect_shrunk(frame: Pixels, results: Iterable[Segmentation], max_side: int) -> None:
+def _expect_shrunk(
+    engine: Engine, frame: Pixels, results: Iterable[Segmentation], max_side: int
+) -> None:
     size = Size(*frame.shape[:2])
-    expected = tiny_scores(resize_image(frame, size.shrunk(max_side))[None], size)[0].argmax(axis=0)
+    small = resize_image(frame, size.shrunk(max_side))[None]
+    if engine.enlarges_scores:
+        expected = tiny_scores(small, size)[0].argmax(axis=0)
+    else:
+        expected = enlarge_mask(tiny_scores(small)[0].argmax(axis=0).astype(np.uint8), size)
     for result in results:
         if not np.array_equal(result.overlay(opacity=0), frame):
             raise CheckFailedError("an overlay is not drawn on its own image")
@@ -125,7 +133,7 @@ def frames_on_the_gpu(engine: GpuEngine) -> None:
             if not np.array_equal(fetched, result.mask):
                 raise CheckFailedError("device_mask differs from mask")
     expect_right(engine, frames, results)
-    _expect_shrunk(large, [shrunk], 300)
+    _expect_shrunk(engine, large, [shrunk], 300)
 
 
 def memory_stays_flat(engine: GpuEngine) -> None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fcnkit.core.errors import InputError, require
 from fcnkit.core.images.arrays import Levels, Pixels, check_bands
 from fcnkit.core.images.bit_depth import check_fits, in_8_bits
+from fcnkit.core.images.resize import is_averaged
 from fcnkit.core.images.tiff import looks_like_alpha, too_many_bands, unknown_range, without_sign
 from fcnkit.core.sizes import Size
 from fcnkit.core.spec import ModelSpec
@@ -81,7 +82,8 @@ class Scene:
         """These rows as RGB, resized to `size`, and which pixels are not void."""
         size = size or Size(int(bottom - top), self.size.width)
         place = {"window": rasterio().windows.Window(0, top, self.size.width, bottom - top)}
-        blend = rasterio().enums.Resampling["bilinear" if self._palette is None else "nearest"]
+        method = "average" if is_averaged(self.size.width, size.width, None) else "bilinear"
+        blend = rasterio().enums.Resampling[method if self._palette is None else "nearest"]
         shape = (len(self._bands), *size)
         levels = self.dataset.read(self._bands, out_shape=shape, resampling=blend, **place)
         valid = np.ones(size, bool)

@@ -168,6 +168,7 @@ class Engine(ABC):
     file_suffixes: ClassVar[tuple[str, ...]] = ()  # of its own files, if it builds any
     is_optional: ClassVar[bool] = False  # `auto` passes over it if it cannot run a model right
     runs_in_flight = 1  # how many a stream should start before it waits for one
+    enlarges_scores = True  # for a resized frame; False if it has only the small mask
     keeps_scores = False  # for `Run.scores`; that costs memory, and on a GPU a copy
     spec: ModelSpec
     description: str  # the library, its version and the device

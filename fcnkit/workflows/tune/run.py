@@ -210,7 +210,13 @@ def _for_frames(spec: ModelSpec, source_sides: tuple[int, int], target: Target) 
     sized, notes = scaled_for(target.frame_size, sized) if target.frame_size else (sized, [])
     for note in notes:
         log.info("%s", note)
-    return sized if sized.scale or spec.trained_side else spec  # which refuses no large image
+    if not (sized.scale or spec.trained_side):
+        sized = spec  # which refuses no large image
+    if (frame := target.frame_size) and not (sized.scale or sized.fixed_size):
+        side = max(frame)
+        if side < min(source_sides[0], sized.max_side or math.inf):  # or val would flatter it
+            return replace(sized, max_side=side)
+    return sized
 
 
 def _with_sides(spec: ModelSpec, source_sides: tuple[int, int]) -> ModelSpec:

@@ -47,6 +47,7 @@ class GpuEngine(Engine):
     ) -> None:
         """With a `head_stride`, the executors give coarse scores, for the fused head."""
         self.spec, self.gpu, self.head_stride = spec, gpu, head_stride
+        self.enlarges_scores = bool(head_stride)
         self._probing = False  # such runs do not count towards a CUDA graph
         with gpu.selected():
             kernels = None
