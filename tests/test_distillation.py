@@ -142,6 +142,10 @@ def test_the_default_network_goes_on_from_its_own_teacher(data, tmp_path, monkey
     assert "-dinov2-bilinear for 1 epochs" in log
     assert teacher["skip.residual.weight"].abs().max() > 0.01
     assert torch.allclose(student.skip.residual.weight, teacher["skip.residual.weight"], atol=1e-5)
+    fcnkit("train", data[0], *options, "-o", tmp_path / "moved.pt")
+    before, after = student.backbone, load_model(tmp_path / "moved.pt").backbone
+    assert torch.equal(before.patches.weight, after.patches.weight)
+    assert not torch.allclose(before.blocks[-1].fc1.weight, after.blocks[-1].fc1.weight, atol=1e-6)
 
 
 @pytest.mark.parametrize("size", [(64, 96), (70, 150), (200, 33)])

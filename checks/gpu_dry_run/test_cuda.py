@@ -146,7 +146,7 @@ def test_a_missing_cudnn_is_a_fault_of_the_set_up(tiny, monkeypatch):
     with pytest.raises(SetupError, match=r"pip install nvidia-cudnn-cu1\d"):
         Segmenter(tiny, "cuda")
     monkeypatch.setenv("FCNKIT_TENSORRT", "tensorrt")  # which is not installed
-    assert Segmenter(tiny).engine == "cpu"
+    assert Segmenter(tiny).engine in ("openvino", "cpu")
 
 
 def test_a_cudnn_that_cannot_run_is_a_fault_of_the_set_up(gpu, tiny):

@@ -37,6 +37,7 @@ _CONTEXT = 32  # channels kept of each token
 _EMBEDDING = 16  # channels in which neighbours are compared
 _WIDTH = 64
 _FINE_WIDTH = 32
+_TRANSFORMER_RATE = 1 / 150  # of the learning rate
 _FITTED_RATE = 1 / 300  # of the learning rate, for linear scores that have been fitted already
 
 log = logging.getLogger("fcnkit")
@@ -56,7 +57,7 @@ class Hybrid(TrainableNetwork):
         super().__init__(architecture)
         stride = architecture.stride
         dimensions = dimensions or dinov2.Dimensions(architecture.depth or dinov2.DEPTH)
-        self.backbone = dinov2.DinoV2(dimensions)
+        self.backbone: dinov2.DinoV2 = dinov2.DinoV2(dimensions)
         channels = self.backbone.channels[32]
         self.score = zero_layer(channels, class_count)
         self.stem = MobileNetV3().features[: _STEM[8][0] if stride < 32 else 0]
@@ -141,7 +142,10 @@ class Hybrid(TrainableNetwork):
         self._has_pretrained_stem = bool(earlier.stem)
 
     def freeze_up_to(self, stride: int) -> None:
+        """Up to any stride but the tokens' own, the last third of the blocks still learn."""
         self.backbone.requires_grad_(False)
+        if stride < 32:
+            self.backbone.blocks[len(self.backbone.blocks) * 2 // 3 :].requires_grad_(True)
         self.stem.requires_grad_(not self._has_pretrained_stem)
 
     def freeze_statistics(self) -> None:
@@ -149,8 +153,10 @@ class Hybrid(TrainableNetwork):
 
     def parameter_groups(self, *, pretrained: bool, half_rate_stride: int) -> ParameterGroups:
         skips = nn.ModuleList(filter(None, (self.stem, self.skip, self.fine_skip)))
+        rate = _TRANSFORMER_RATE if pretrained else FINE_TUNING_RATE
         return [
-            ([*self.backbone.parameters(), *self.upsample.parameters()], FINE_TUNING_RATE),
+            (list(self.backbone.parameters()), rate),
+            (list(self.upsample.parameters()), FINE_TUNING_RATE),
             (list(self.score.parameters()), _FITTED_RATE if pretrained else 1),
             (list(skips.parameters()), 2),
         ]

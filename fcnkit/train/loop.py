@@ -59,7 +59,8 @@ class Trainer:
     ) -> None:
         self._model, self._spec = checkpoint.trainable, checkpoint.spec
         self._frozen = None
-        if self._model.linear_scores and recipe.freezes_early_layers:
+        has_fitted_scores = bool(self._model.linear_scores) and recipe.freezes_early_layers
+        if has_fitted_scores and not recipe.preset.fine_tunes_transformer:
             self._frozen = FrozenBackbone(self._model.backbone, self._spec, world)
             recipe = replace(recipe, preset=FROZEN_BACKBONE)
         self._recipe, self._world = recipe, world
@@ -68,7 +69,7 @@ class Trainer:
         if recipe.freezes_early_layers:
             self._model.freeze_up_to(recipe.preset.frozen_stride)
         self._batches = Batches(examples, self._spec, recipe, world)
-        if self._frozen:  # as the linear scores are fitted
+        if has_fitted_scores:  # as the linear scores are fitted
             self._objective.weight_rare_classes(self._batches.rarity)
         self.crops_an_epoch = self._batches.crop_count * world.size
         self._main_epochs = recipe.epochs_for(self.crops_an_epoch)

@@ -35,13 +35,14 @@ class Preset:
     frozen_stride: int = 4  # a pretrained backbone is frozen up to this stride
     half_rate_stride: int = 0  # and learns at half the rate up to this one
     head_epochs: int = 3  # of head fine-tuning, once the backbone is interpolated with its start
+    fine_tunes_transformer: bool = False  # its last blocks; otherwise it has FROZEN_BACKBONE
     new_crops_share: float = 1  # of the epochs; the later ones repeat their crops
 
 
 # Repeated crops spare the backbone's work, which is most of a step.
 FROZEN_BACKBONE = Preset(
     batch_size=4, crop_side=352, min_epochs=6, length=500, scales=(0.75, 1.33),
-    copy_paste=False, head_epochs=0, new_crops_share=0.4,
+    copy_paste=False, frozen_stride=32, head_epochs=0, new_crops_share=0.4,
 )  # fmt: skip
 
 

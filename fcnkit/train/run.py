@@ -26,7 +26,13 @@ from fcnkit.models import Checkpoint, dinov2
 from fcnkit.models.engine import TorchEngine
 from fcnkit.report.page import write_report
 from fcnkit.runtime.segmenter import Segmenter
-from fcnkit.train.distillation.pseudo_labels import STUDENT, Distillation, pseudo_label
+from fcnkit.train.distillation.pseudo_labels import (
+    STUDENT,
+    TRANSFORMER_STUDENT,
+    Distillation,
+    pseudo_label,
+)
+from fcnkit.train.distillation.teacher import can_teach
 from fcnkit.train.distributed import World, join_world
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.loop import DivergedError, Epoch, Trainer
@@ -155,7 +161,8 @@ class _Run:
         if distillation:
             examples, self._remark = pseudo_label(dataset, distillation, checkpoint, world)
             teacher = examples.loss_for(checkpoint.trainable)
-            recipe = replace(recipe, preset=STUDENT)
+            preset = TRANSFORMER_STUDENT if can_teach(checkpoint) else STUDENT
+            recipe = replace(recipe, preset=preset)
         self._trainer = Trainer(checkpoint, examples, recipe, world, teacher)
         digest = hashlib.sha256(repr((examples.fingerprint, self._spec)).encode())
         settings = {

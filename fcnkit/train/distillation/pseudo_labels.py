@@ -1,7 +1,7 @@
 """A student's training set: true masks, the teacher's masks of other images, and its targets."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ from fcnkit.train.distillation.teacher import teacher_for
 from fcnkit.train.distributed import World
 from fcnkit.train.examples import TrainingSet
 from fcnkit.train.objective import Teacher
-from fcnkit.train.recipe import Preset
+from fcnkit.train.recipe import FROZEN_BACKBONE, Preset
 
 LEAD_OVER_GUESSING = 0.1  # of mIoU, over giving every pixel the commonest class
 MAX_SCORED_IMAGES = 200
@@ -36,6 +36,11 @@ SAMPLED_CELLS = 1024  # of each
 STUDENT = Preset(
     batch_size=16, length=2800, scales=(0.75, 1.33), copy_paste=False,
     frozen_stride=8, half_rate_stride=16, head_epochs=1,
+)  # fmt: skip
+# It has been trained on the labelled images already, and frozen it would gain nothing more.
+TRANSFORMER_STUDENT = replace(
+    FROZEN_BACKBONE, batch_size=8, min_epochs=3, frozen_stride=16, fine_tunes_transformer=True,
+    new_crops_share=1,
 )  # fmt: skip
 
 log = logging.getLogger("fcnkit")

@@ -34,14 +34,20 @@ def can_teach(checkpoint: Checkpoint) -> bool:
 def teacher_for(student: Checkpoint, named: str | None, split: Split, world: World) -> Checkpoint:
     """`named` is a trained `.pt`, or DINOv2's weights as a folder or a name on the hub.
 
-    A student that is `dinov2` too, and trains its own teacher, goes on from that one's weights.
+    A student that is `dinov2` too is trained on the labelled images here, unless it starts as the
+    teacher. With none named, it is then its own teacher.
     """
+    given = None
     if named and Path(named).suffix.lower() in (".pt", ".pth"):
-        return _given(Path(named), student.spec)
-    if not named and can_teach(student):
-        teacher = _trained(copy.deepcopy(student), split, world)
-        student.model.load_state_dict(teacher.model.state_dict())
-        return teacher
+        given = _given(Path(named), student.spec)
+    is_given = given and weights_hash(given.model) == weights_hash(student.model)
+    if can_teach(student) and not is_given:
+        trained = _trained(copy.deepcopy(student), split, world)
+        student.model.load_state_dict(trained.model.state_dict())
+        if not named:
+            return trained
+    if given:
+        return given
     spec = replace(student.spec, **IMAGENET._asdict())
     widths = class_widths(split, spec.max_side)
     architecture = for_thin_classes(Architecture(backbone="dinov2"), list(widths.values()))
