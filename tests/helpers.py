@@ -15,6 +15,7 @@ import pytest
 import torch
 from onnx import numpy_helper
 from PIL import Image
+from torchvision.models.resnet import Bottleneck
 
 from fcnkit import FcnkitError, ModelSpec, SetupError
 from fcnkit.cli import main
@@ -125,6 +126,9 @@ def enlivened(model):
             layer.bias.normal_(0, 0.1)
         elif isinstance(layer, torch.nn.ConvTranspose2d):
             layer.weight += 0.03 * torch.randn_like(layer.weight)
+    for block in model.modules():
+        if isinstance(block, Bottleneck):  # as in a trained one; 33 full ones magnify rounding
+            block.bn3.weight *= 0.2
     model.train()(torch.nn.functional.interpolate(torch.randn(4, 3, 8, 8), (64, 64)))
     return model.eval()
 
