@@ -226,7 +226,7 @@ def test_a_transformer_may_lose_blocks_and_teaches_a_small_student(shapes, tmp_p
     trainer = retraining.Retraining(
         original, splits["train"], others, splits["val"], torch.device("cpu")
     )
-    monkeypatch.setattr(trainer, "_screened", lambda each, *_: each.depth == 6)
+    monkeypatch.setattr(trainer, "_screened", lambda each, *_: 0.05 * (each.depth == 6))
     shallower = trainer.refitted(lambda cost: round(50 / cost**0.5), math.inf)
     shallower.save(tmp_path / "shallower.pt")
     assert len(Checkpoint.load(tmp_path / "shallower.pt").model.backbone.blocks) == 6

@@ -45,7 +45,8 @@ class Architecture:
         return STRIDES[self.model]
 
     def __str__(self) -> str:
-        return f"{self.model}-{self.backbone}-{self.upsample}"
+        blocks = f" of {self.depth} blocks" if self.depth else ""
+        return f"{self.model}-{self.backbone}-{self.upsample}{blocks}"
 
 
 class Network(nn.Module):

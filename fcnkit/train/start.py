@@ -86,8 +86,8 @@ class Start:
             names = enumerate(map(plain_name, spec.classes))
             shared = {label: known[name] for label, name in names if name in known}
             model.take_over(earlier.model, shared)
-            count = len(spec.classes)
-            log.info("fine-tuning: %d of the %d classes keep their weights", len(shared), count)
+            if (count := len(spec.classes)) > len(shared):
+                log.info("fine-tuning: %d of the %d classes keep their weights", len(shared), count)
             spec = replace(
                 spec, mean=earlier.spec.mean, std=earlier.spec.std, channels=earlier.spec.channels
             )

@@ -63,7 +63,10 @@ def command(
         scale=scale,
     )
     done = tune(checkpoint, data, output, budget, minutes, target, unlabelled, stated)
-    (print_json if json else _print_trials)(done)
+    if json:
+        print_json(done)
+    else:
+        _print_trials(done, protects_classes=max_ms is None)
     if not done.chosen:
         nearest = min(done.trials, key=lambda trial: trial.milliseconds)
         raise CheckFailedError(
@@ -73,20 +76,18 @@ def command(
         )
 
 
-def _print_trials(done: "Tuned") -> None:
+def _print_trials(done: "Tuned", *, protects_classes: bool) -> None:
     plain, chosen = done.trials[0], done.chosen
     rows = [("tried", "verdict", "ms", "speed", "mIoU", "drop", "95% interval", "worst class")]
     for number, trial in enumerate(done.trials, start=1):
         drop, verdict = trial.drop, "fits" if trial.fits else "no"
+        if protects_classes and drop.halves_a_class:
+            verdict = "halves a class"
         worst = f"{done.classes[drop.worst_class]} {100 * drop.worst_class_drop:.1f}"
         rows.append(
             (
                 f"{number:2} {trial.settings}",
-                "chosen"
-                if trial is chosen
-                else "halves a class"
-                if drop.halves_a_class
-                else verdict,
+                "chosen" if trial is chosen else verdict,
                 f"{trial.milliseconds:.1f}",
                 f"{plain.milliseconds / trial.milliseconds:.2f}x",
                 f"{trial.miou:.2%}",

@@ -34,6 +34,7 @@ DEPTHWISE_COST = 2.0  # of each multiply-add in that network, against a dense la
 FIXED_COST = 0.15  # of the original's latency, which no smaller network saves
 WORTH_REFITTING = 0.85  # of the side in training; its random scales cover the rest
 SCREENING_IMAGES = 100
+HOPELESS = 0.1  # of mIoU, below the best depth so far
 SCREENING_SHARE = 0.5  # of the time for refitting, at most
 TIMED_IMAGES = 16
 LEAST_EPOCHS = 4  # with no time for so many, it trains on fewer images
@@ -69,7 +70,12 @@ class Retraining:
                 break
         if len(options) > 1:
             until = SCREENING_SHARE * deadline + (1 - SCREENING_SHARE) * time.monotonic()
-            options.sort(key=lambda option: -self._screened(option[0], option[1], until))
+            scores: list[float] = []
+            for architecture, side in options:
+                scores.append(self._screened(architecture, side, until))
+                if scores[-1] < max(scores) - HOPELESS:  # still fewer blocks would be worse
+                    break
+            options = [options[int(np.argmax(scores))]]
         architecture, side = options[0]
         if architecture == own and side > WORTH_REFITTING * self._full_side:
             return None

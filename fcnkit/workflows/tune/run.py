@@ -175,10 +175,7 @@ class Tuner:
             search.explore(candidate, budget, deadline)
 
     def _candidate(self, checkpoint: Checkpoint) -> Candidate:
-        architecture = checkpoint.model.architecture
-        name = f"{architecture.model}-{architecture.backbone}"
-        name += f" of {architecture.depth} blocks" if architecture.depth else ""
-        name += f" trained at {checkpoint.spec.max_side}"
+        name = f"{checkpoint.model.architecture} trained at {checkpoint.spec.max_side}"
         if count := sum(each.name.startswith(name) for each in self._candidates):
             name += f" ({count + 1})"
         source = ModuleSource(checkpoint.model, checkpoint.spec, checkpoint=checkpoint)
